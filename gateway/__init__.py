@@ -1,0 +1,1 @@
+"""A multi-tenant, OpenAI-compatible gateway for vLLM."""
