@@ -1,0 +1,1 @@
+"""vLLM's HTTP API, one file per family of routes."""
