@@ -1,0 +1,1 @@
+"""Who runs next, where, and who steps aside. No I/O and no clock: events in, decisions out."""

@@ -1,0 +1,104 @@
+"""What the scheduler knows of a request, and what it decides about one."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING
+
+from gateway.config.fields import Lane
+
+if TYPE_CHECKING:
+    from gateway.scheduling.ledger import Ledger
+
+
+class Wait(StrEnum):
+    """What holds a request in the queue."""
+
+    SEATS = "seats"
+    BLOCKS = "blocks"
+    VOLUME = "volume"
+    PREFILL = "prefill"
+    FAIR_SHARE = "fair share"
+    ENGINE = "engine"
+
+
+class Redo(Enum):
+    """What becomes of a running request that is stopped."""
+
+    CONTINUE = auto()  # goes on from its token ids
+    RESTART = auto()  # starts again, unseen
+    NEVER = auto()  # its client has part of an answer that cannot be continued
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A request. Its driver keeps the fields above `started` true as the answer grows."""
+
+    tenant: str
+    lane: Lane
+    prompt_tokens: int
+    max_tokens: int | None
+    sequences: int = 1
+    share: float = 1
+    exact: bool = False  # the engine counted the prompt; otherwise it is an estimate
+    sliceable: bool = False  # its token ids are known, and the digests are of them
+    digests: bytes = b""
+    digest_tokens: float = 64
+    streamed: bool = True  # whether its tokens are seen as the engine makes them
+    needs_schema: bool = False
+    redo: Redo = Redo.RESTART
+    earlier_tokens: int = 0  # output of earlier attempts, now counted in `prompt_tokens`
+
+    started: bool = False
+    waited_for: Wait | None = None
+    overtaken: int = 0
+    aborts: int = 0
+    stepped_aside: bool = False  # an interactive request ran between two of its slices
+    warm_on: "Ledger | None" = None
+    warm_tokens: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """One call to one engine: the request itself, or a slice of its prompt."""
+
+    job: Job
+    ledger: "Ledger"
+    prompt_tokens: int
+    max_tokens: int
+    expected_tokens: int
+    seats: int
+    blocks: int  # at `max_tokens`
+    chunks: float
+    is_slice: bool = False
+    paced: bool = False
+    protected: bool = False  # runs on the background lane's minimum share, so it never yields
+
+    prefill_from: float = 0
+    prefill_due: float = 0
+    decoding_from: float | None = None
+    generated: int = 0
+    quantile: float = 0.5
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + self.generated
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    reservation: Reservation
+
+
+@dataclass(frozen=True, slots=True)
+class Yield:
+    """The reservation is already released. The driver closes the call and submits the job again."""
+
+    reservation: Reservation
+
+
+@dataclass(frozen=True, slots=True)
+class Expire:
+    job: Job
+
+
+Decision = Start | Yield | Expire
