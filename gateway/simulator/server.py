@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import orjson
 from aiohttp import web
 
-from gateway.simulator.api import chat, completions, info
+from gateway.simulator.api import chat, completions, info, messages, pooling, responses
 from gateway.simulator.api.call import Call, StreamCut, json_response
 from gateway.simulator.api.errors import ApiError, schema_error
 from gateway.simulator.api.metrics import Metrics
@@ -23,6 +23,22 @@ _KEEP_ALIVE_S = 5
 _GUARDED_PREFIXES = ("/v1", "/v2")
 
 Route = Callable[[Call], Awaitable[web.StreamResponse]]
+
+_SCORING_ROUTES: dict[str, Route] = {
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), pooling.rerank),
+    **dict.fromkeys(("/score", "/v1/score"), pooling.score),
+}
+_TASK_ROUTES: dict[str, dict[str, Route]] = {
+    "generate": {
+        "/v1/chat/completions": chat.chat,
+        "/v1/completions": completions.completions,
+        "/v1/responses": responses.responses,
+        "/v1/messages": messages.messages,
+        "/v1/messages/count_tokens": messages.count_tokens,
+    },
+    "embed": {"/v1/embeddings": pooling.embeddings, **_SCORING_ROUTES},
+    "rerank": _SCORING_ROUTES,
+}
 
 
 class Received(NamedTuple):
@@ -171,11 +187,3 @@ def _routes(engine: Engine) -> dict[str, tuple[str, Route]]:
     for path, route in (posts | _TASK_ROUTES[engine.spec.task]).items():
         routes[path] = ("POST", route)
     return routes
-
-
-_TASK_ROUTES: dict[str, dict[str, Route]] = {
-    "generate": {
-        "/v1/chat/completions": chat.chat,
-        "/v1/completions": completions.completions,
-    },
-}
