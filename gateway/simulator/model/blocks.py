@@ -72,6 +72,27 @@ class BlockPool:
             self._cache(request, computed // self.size)
         return gained
 
+    def decode(self, batch: list[Request], steps: int) -> int:
+        """Advance every request by `steps` tokens. Returns the blocks gained."""
+        used = self.used
+        if steps == 1:
+            for request in batch:
+                self.advance(request, 1)
+            return self.used - used
+        # What gets evicted depends on the order in which blocks fill and open, so keep that order.
+        starts = [request.computed for request in batch]
+        edges = [
+            (step, index)
+            for index, start in enumerate(starts)
+            for offset in (0, 1)
+            for step in range((offset - start - 1) % self.size + 1, steps, self.size)
+        ]
+        for step, index in sorted(edges):
+            self.advance(batch[index], starts[index] + step - batch[index].computed)
+        for request, start in zip(batch, starts, strict=True):
+            self.advance(request, start + steps - request.computed)
+        return self.used - used
+
     def release(self, request: Request) -> None:
         # The tail goes idle first, so that it is evicted before the prefix that leads to it.
         for key in reversed(request.shared):

@@ -35,8 +35,7 @@ class Scheduler(ABC):
 
     def decode(self, steps: int) -> None:
         """Allocate for this many tokens of every running request."""
-        for request in self.running:
-            self.pool.advance(request, steps)
+        self.pool.decode(self.running, steps)
 
     def remove(self, request: Request, leak: bool = False) -> None:
         if request is self.prefilling:

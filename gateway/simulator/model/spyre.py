@@ -52,9 +52,7 @@ class SpyreScheduler(Scheduler):
         return min(limit, widest - max(request.computed for request in self.running))
 
     def decode(self, steps: int) -> None:
-        advance = self.pool.advance
-        for request in self.running:
-            self.reserved -= advance(request, steps)
+        self.reserved -= self.pool.decode(self.running, steps)
         self._after_chunk = False
         self._rotating = bool(self.paused)
         if not self._pausing:
