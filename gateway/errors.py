@@ -50,12 +50,14 @@ class GatewayError(Exception):
         *,
         param: str | None = None,
         retry_after_s: float = 5,
+        final: bool = False,
     ) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.message = message
         self.param = param
         self.retry_after_s = retry_after_s
+        self.final = final  # the SDKs retry every 5xx unless told not to
 
     @property
     def retryable(self) -> bool:
@@ -64,7 +66,7 @@ class GatewayError(Exception):
     @property
     def headers(self) -> dict[str, str]:
         if not self.retryable:
-            return {}
+            return {"x-should-retry": "false"} if self.final else {}
         return {"retry-after": str(min(MAX_RETRY_AFTER_S, max(1, math.ceil(self.retry_after_s))))}
 
 

@@ -76,7 +76,7 @@ class EngineConfig(Section):
     api_key: SecretStr | Secret | None = None
     ca_file: LocalPath | None = None
 
-    hang_timeout_s: Seconds = 120
+    hang_timeout_s: Seconds = 60
     allow_token_inputs: bool = False
 
     @model_validator(mode="after")

@@ -23,7 +23,7 @@ def _lower(value: Any) -> Any:
 
 
 AnyCase = BeforeValidator(_lower)
-LocalPath = Annotated[Path, AfterValidator(resolve), Field(validate_default=True)]
+LocalPath = Annotated[Path, AfterValidator(resolve)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]

@@ -29,6 +29,7 @@ class Server(Section):
     tls: Tls | None = None
     cors_origins: list[str] = []
     media_hosts: list[Annotated[str, AnyCase]] = []
+    template_kwargs: list[str] = []
 
     max_body_mib: Count = 32
     max_queued_mib: Count = 1024
@@ -151,8 +152,12 @@ class Config(BaseSettings):
 
     def cache_group(self, tenant: str) -> str:
         """Who shares a prompt cache. The label keeps a group apart from a tenant of its name."""
-        group = self.tenants[tenant].shared_cache_group
+        group = self.tenants[tenant].shared_cache_group if tenant in self.tenants else None
         return f"group:{group}" if group else f"tenant:{tenant}"
+
+    def cache_groups_of(self, tenant: str) -> list[str]:
+        """Where a tenant's prompts may be cached: its own cache, and any that it shares."""
+        return list(dict.fromkeys((f"tenant:{tenant}", self.cache_group(tenant))))
 
     def is_shared(self, model: str) -> bool:
         """Whether this model's engines serve callers who must not sense each other's prompts."""

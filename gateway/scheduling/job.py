@@ -5,6 +5,7 @@ from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING
 
 from gateway.config.fields import Lane
+from gateway.scheduling.stalls import Stalls
 
 if TYPE_CHECKING:
     from gateway.scheduling.ledger import Ledger
@@ -69,6 +70,7 @@ class Reservation:
     seats: int
     blocks: int  # at `max_tokens`
     chunks: float
+    cached_tokens: int = 0  # as far as the gateway knows
     is_slice: bool = False
     paced: bool = False
     protected: bool = False  # runs on the background lane's minimum share, so it never yields
@@ -78,6 +80,7 @@ class Reservation:
     decoding_from: float | None = None
     generated: int = 0
     quantile: float = 0.5
+    stalls: Stalls | None = None
 
     @property
     def length(self) -> int:

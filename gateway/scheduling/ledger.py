@@ -16,6 +16,7 @@ from gateway.scheduling.timing import Timing
 # An answer that may run to the end of the context seldom does. It is planned this far ahead, and
 # planned again if it gets there.
 FORECAST_HORIZON_TOKENS = 1024
+STEP_SAMPLE_TOKENS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,7 @@ class Ledger:
         self.interactive: dict[Reservation, None] = {}
         self.warming: list[Job] = []  # partly prefilled by slices
         self.seats = 0
+        self._peak_seats = 0
         self._most_blocks = 0
         self._turns = 0
 
@@ -54,6 +56,11 @@ class Ledger:
     @property
     def reserved_blocks(self) -> int:
         return capacity.blocks_needed(self.shape, list(self.running))
+
+    def take_peak_seats(self) -> int:
+        """The most seats in use since this was last asked."""
+        peak, self._peak_seats = self._peak_seats, self.seats
+        return peak
 
     def can_hold(self, job: Job) -> bool:
         """Whether the job fits when the engine is empty. An estimate gets the benefit of doubt."""
@@ -147,6 +154,7 @@ class Ledger:
             self.interactive[reservation] = None
             self.interactive_at = now
         self.seats += reservation.seats
+        self._peak_seats = max(self._peak_seats, self.seats)
         self._most_blocks += reservation.blocks
         self._turns += 1
 
@@ -169,6 +177,20 @@ class Ledger:
             interleaved_s = self.prefill_s(1) - self.timing.chunk_s if self.seats > 1 else 0
             self.timing.observe_chunk(taken_s / reservation.chunks - interleaved_s * 0.75)
         reservation.decoding_from = self.prefilled_at = now
+
+    def observe_tokens(self, reservation: Reservation, generated: int, now: float) -> None:
+        """Learn the step time from a stream, and look for steps that it missed."""
+        tokens, stalls = generated - reservation.generated, reservation.stalls
+        reservation.generated = generated
+        if stalls is None:
+            if reservation.seats == 1 and reservation.job.streamed:
+                reservation.stalls = self.steps.join(now)
+            return
+        since = stalls.token_at
+        missed = self.steps.advance(stalls, tokens, reservation.length, now)
+        undisturbed = not (missed or self.prefilling) and self.prefilled_at < since
+        if undisturbed and generated % STEP_SAMPLE_TOKENS == 3:
+            self.timing.observe_step((now - since) / tokens)
 
     def release(self, reservation: Reservation) -> None:
         del self.running[reservation]

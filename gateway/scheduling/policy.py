@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from gateway.config.fields import Lane
 from gateway.scheduling.job import Job, Redo, Reservation, Wait
 from gateway.scheduling.ledger import Ledger
-from gateway.scheduling.shape import Rules
+from gateway.scheduling.shape import Rules, Shape
 
 # An interactive prompt of more chunks than this is sliced, so that short chats can pass it.
 LONG_PROMPT_CHUNKS = 4
@@ -15,6 +15,17 @@ MAX_WARMING = 4
 HEADROOM_STEPS = 400
 # Prefill that a better placement would have saved also delays everyone else on that engine.
 RECOMPUTE_WEIGHT = 3
+
+
+def needs_token_ids(shape: Shape, job: Job, pooled: bool) -> bool:
+    """Whether slicing, sharing or placing this prompt calls for more than an estimate."""
+    if not shape.prefix_caching:
+        return False
+    if shape.spyre and pooled:
+        return job.prompt_tokens > shape.block_tokens
+    if job.lane is Lane.BACKGROUND:
+        return job.prompt_tokens * 1.5 > shape.chunk_tokens
+    return job.prompt_tokens > shape.chunk_tokens * (1 if shape.spyre else LONG_PROMPT_CHUNKS)
 
 
 def next_call(ledger: Ledger, job: Job) -> Reservation:
@@ -31,6 +42,7 @@ def next_call(ledger: Ledger, job: Job) -> Reservation:
     if job.sliceable and ledger.shape.prefix_caching and draft.chunks > most_chunks:
         draft = ledger.draft_slice(job, cached_tokens)
         draft.paced = True
+    draft.cached_tokens = cached_tokens
     return draft
 
 

@@ -80,9 +80,9 @@ class Scheduler:
         else:
             ledger.prefixes.touch(job.digests, job.digest_tokens)
 
-    def progressed(self, reservation: Reservation, generated: int) -> bool:
+    def progressed(self, reservation: Reservation, generated: int, now: float) -> bool:
         """Its answer has reached this length. Returns whether `decide` is due."""
-        reservation.generated = generated
+        reservation.ledger.observe_tokens(reservation, generated, now)
         if generated < reservation.expected_tokens or generated >= reservation.max_tokens:
             return False
         reservation.ledger.forecast(reservation)

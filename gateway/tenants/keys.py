@@ -17,9 +17,8 @@ class Caller:
 
     tenant: str
     key_name: str | None = None
-    lane: Lane | None = None
+    lane: Lane | None = None  # background, if its key or a header says so
     user: str | None = None
-    address: str | None = None
     default_model: str | None = None
     # Clients that never retry a 429 wait for their quota instead.
     waits_for_quota: bool = False

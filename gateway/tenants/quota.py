@@ -26,20 +26,21 @@ class Quota:
         self._tokens = _Bucket()
         self._open = 0
 
-    def reserve(self, tokens: int, now: float) -> None:
-        """Take all that a request needs, or raise and take nothing."""
+    def reserve(self, tokens: int, now: float) -> GatewayError | None:
+        """Take all that a request needs, or take nothing and return the refusal."""
         most = self.limits.max_concurrent_requests
         if most and self._open >= most:
-            raise _refusal(f"{most} concurrent requests", wait_s=1)
+            return _refusal(f"{most} concurrent requests", wait_s=1)
         wanted = {"requests": 1, "tokens": tokens}
         for unit, bucket, per_minute in self._buckets():
             bucket.refill(per_minute, now)
             excess = bucket.spent + wanted[unit] - per_minute
             if excess > 0:
-                raise _refusal(f"{per_minute} {unit} per minute", wait_s=excess * 60 / per_minute)
+                return _refusal(f"{per_minute} {unit} per minute", wait_s=excess * 60 / per_minute)
         for unit, bucket, _ in self._buckets():
             bucket.spent += wanted[unit]
         self._open += 1
+        return None
 
     def settle(self, reserved_tokens: int, used_tokens: int, now: float) -> None:
         self._open -= 1

@@ -44,8 +44,8 @@ class Salts:
         message = "".join(f"{label}:{len(part)}:{part}" for label, part in parts.items() if part)
         return hmac.digest(self._stored.secret.encode(), message.encode(), "sha256").hex()
 
-    def rotate(self, group: str) -> None:
-        rotations = self._stored.rotations | {group: secrets.token_hex(16)}
+    def rotate(self, groups: list[str]) -> None:
+        rotations = self._stored.rotations | {group: secrets.token_hex(16) for group in groups}
         stored = self._stored.model_copy(update={"rotations": rotations})
         self._save(stored)
         self._stored = stored

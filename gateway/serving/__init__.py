@@ -1,0 +1,1 @@
+"""The life of a request. Start with `pipeline.py`."""

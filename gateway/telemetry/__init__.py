@@ -1,0 +1,1 @@
+"""The request record. The log, the metrics and the traces are views of it."""

@@ -1,0 +1,1 @@
+"""HTTP: the only FastAPI code, with plain ASGI on the token path."""
