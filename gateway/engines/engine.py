@@ -11,7 +11,7 @@ from typing import Protocol
 
 from gateway.apis.wire import EngineRefusalError
 from gateway.config.engine import EngineConfig
-from gateway.engines.client import UNREACHABLE, Access, EngineClient
+from gateway.engines.client import NEVER_ARRIVED, UNREACHABLE, Access, EngineClient
 from gateway.engines.launch import LaunchPlan
 from gateway.engines.link import Link
 from gateway.engines.probe import EngineDownError, Findings, examine
@@ -81,9 +81,11 @@ class Engine:
         return State.DRAINING if self.draining or (self.leaking and self.plan) else State.SERVING
 
     @property
-    def healthy(self) -> bool:
-        """False when a restart would help, for whoever supervises an attached engine."""
-        return self.link is not None and not self.leaking
+    def sickness(self) -> str | None:
+        """For whoever supervises an attached engine: `hung` and `leaking` call for a restart."""
+        if self.hung:
+            return "hung"
+        return "down" if self.link is None else "leaking" if self.leaking else None
 
     @property
     def busy(self) -> bool:
@@ -125,6 +127,8 @@ class Engine:
                 problem = str(down)
             except (*UNREACHABLE, EngineRefusalError, OSError, LookupError, TypeError) as error:
                 problem = _describe(error)
+                # One that refuses connections is restarting, and must be left to load.
+                self.hung &= not isinstance(error, NEVER_ARRIVED)
             backoff_s = KNOCK_S if time.monotonic() - began > STABLE_S else backoff_s
             self._note_failure(problem, backoff_s)
             await asyncio.sleep(backoff_s)
@@ -165,7 +169,7 @@ class Engine:
         raise EngineDownError(f"it was not ready after {self.plan.startup_s:g} s")
 
     async def _join(self, client: EngineClient) -> None:
-        self._phase = State.TESTING
+        self._phase = State.DOWN if self.hung else State.TESTING
         # An engine that was hung must show that it no longer is, and soon.
         async with asyncio.timeout(self.config.hang_timeout_s if self.hung else CANARY_TIMEOUT_S):
             findings = await examine(client, self.config)

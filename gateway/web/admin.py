@@ -48,11 +48,13 @@ def probe_routes(pipeline: Pipeline, fleet: Fleet, metrics: RequestMetrics) -> A
 
     @router.get("/readyz")
     async def ready() -> Response:
-        return _verdict(fleet.ready and not pipeline.closing)
+        serves = fleet.ready and not pipeline.closing
+        return Response("ok\n") if serves else Response("unready\n", 503)
 
     @router.get("/engines/{name}/healthz")
     async def engine_healthy(name: str) -> Response:
-        return _verdict(_find(fleet, name).healthy)
+        sickness = _find(fleet, name).sickness
+        return Response(f"{sickness}\n", 503) if sickness else Response("ok\n")
 
     @router.get("/metrics")
     async def scrape() -> Response:
@@ -106,7 +108,3 @@ def _find(fleet: Fleet, name: str) -> Engine:
     if name not in fleet.engines:
         raise GatewayError(Outcome.NOT_FOUND, f"There is no engine `{name}`.")
     return fleet.engines[name]
-
-
-def _verdict(good: bool) -> Response:
-    return Response("ok\n") if good else Response("unavailable\n", 503)

@@ -1,0 +1,1 @@
+"""Measuring and predicting: workloads, replay in virtual time, reports and benchmarks."""

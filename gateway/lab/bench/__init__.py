@@ -1,0 +1,1 @@
+"""`make bench`: the gateway beside the bare engine and its peers."""
