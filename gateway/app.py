@@ -11,17 +11,24 @@ from fastapi import APIRouter
 from starlette.types import ASGIApp
 
 from gateway import state
+from gateway.batch.batches import Batches
+from gateway.batch.files import Files
+from gateway.batch.run import Shared
+from gateway.batch.window import Window
 from gateway.config.schema import Config, Tls
 from gateway.errors import ConfigError, GatewayError, Outcome
 from gateway.reload import Settings, Watcher, read_again
 from gateway.serving.fleet import Fleet
 from gateway.serving.pipeline import Pipeline
+from gateway.store.database import open_database
+from gateway.store.folder import Folder
+from gateway.store.usage import Meter
 from gateway.telemetry.log import Log
 from gateway.telemetry.metrics import RequestMetrics
 from gateway.tenants.keys import new_key
 from gateway.tenants.salt import Salts
 from gateway.tenants.tenants import Tenants
-from gateway.web import admin, callers, public, status
+from gateway.web import admin, batches, callers, files, public, purge, status
 from gateway.web.server import Port, listen
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -41,23 +48,33 @@ class Gateway:
         self.tenants = Tenants(config, settings.keyring, Salts(config.state_dir))
         self.fleet = Fleet(log)
         self.pipeline = Pipeline(self.tenants, self.fleet)
-        self.pipeline.observers += [log.record, self.metrics.observe]
+        self.database = stack.enter_context(open_database(config.state_dir))
+        self.meter = Meter(self.database, log)
+        self.files = Files(self.database, Folder(config.state_dir), self.tenants)
+        window = Window(self.tenants, self.fleet)
+        self.batches = Batches(Shared(self.files, self.pipeline, self.tenants, window, log))
+        self.pipeline.observers += [log.record, self.metrics.observe, self.meter.observe]
         self.listener_urls: list[str] = []
         self.watcher: Watcher | None = None
         self._stack = stack
 
     async def start(self, settings: Settings, path: Path | None) -> None:
-        """The stack unwinds in reverse: requests finish, ports close, and engines stop last."""
+        """The stack unwinds in reverse: batches, requests, ports, usage, and engines last."""
         config, stack = settings.config, self._stack
         if endpoint := config.telemetry.otlp_endpoint:
             from gateway.telemetry.tracing import open_tracing  # slow to import, and optional
 
             self.pipeline.observers.append(stack.enter_context(open_tracing(str(endpoint))))
         stack.push_async_callback(self.fleet.close)
+        stack.push_async_callback(self.meter.flush)
         await self._open_ports(config)
         stack.push_async_callback(self._finish_requests)
         self.fleet.apply(config, settings.members)
+        stack.push_async_callback(self.batches.close)
+        self.batches.resume()
         self._spawn(self.fleet.discover())
+        self._spawn(self.meter.flush_regularly())
+        self._spawn(self.batches.sweep_regularly())
         if path:
             self.watcher = Watcher(path, config)
             self._spawn(self._reload_on_change(path, self.watcher))
@@ -69,11 +86,16 @@ class Gateway:
 
     async def _open_ports(self, config: Config) -> None:
         pipeline, tenants, fleet, server = self.pipeline, self.tenants, self.fleet, config.server
-        for_tenants: list[APIRouter] = [public.tenant_routes(pipeline, tenants, fleet, self.log)]
+        for_tenants: list[APIRouter] = [
+            public.tenant_routes(pipeline, tenants, fleet, self.log),
+            files.file_routes(self.files, tenants),
+            batches.batch_routes(self.batches, tenants),
+        ]
         open_to_all = [admin.probe_routes(pipeline, fleet, self.metrics), status.page_routes()]
         for_admins = [
             admin.control_routes(tenants, fleet, self.log),
             status.data_routes(fleet, self.log),
+            purge.storage_routes(self.batches, self.meter),
         ]
 
         local_key = new_key()

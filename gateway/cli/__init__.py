@@ -2,7 +2,7 @@
 
 import typer
 
-from gateway.cli import admin, check, serve, simulate
+from gateway.cli import admin, check, purge, serve, simulate, usage
 
 app = typer.Typer(
     help="A multi-tenant, OpenAI-compatible gateway for vLLM on IBM Spyre and GPUs.",
@@ -13,6 +13,8 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(check.check)
 app.add_typer(admin.keys, name="keys")
+admin.tenants.command()(purge.purge)
 app.add_typer(admin.tenants, name="tenants")
 app.add_typer(admin.engines, name="engines")
 app.command()(simulate.simulate)
+app.command()(usage.usage)

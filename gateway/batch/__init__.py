@@ -1,0 +1,1 @@
+"""Files and batches. Their rows feed the same pipeline as every other request."""
