@@ -42,6 +42,15 @@ def require(program, name):
     return program
 
 
+@pytest.fixture
+def quick_polls(monkeypatch):
+    """The gateway looks at its engines, and gives up on their metrics, sooner."""
+    monkeypatch.setattr("gateway.engines.engine.POLL_S", 0.03)
+    monkeypatch.setattr("gateway.engines.engine.KNOCK_S", 0.02)
+    monkeypatch.setattr("gateway.engines.vitals.FRESH_S", 0.5)
+    monkeypatch.setattr("gateway.engines.vitals.LEAK_S", 0.3)
+
+
 @pytest.fixture(scope="session")
 def real_engine(tmp_path_factory):
     """Real vLLM with the real Spyre scheduler, on the CPU. TEST_ENGINE_URL names a running one."""

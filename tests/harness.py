@@ -18,7 +18,7 @@ from gateway.app import open_gateway
 from gateway.config.load import parse_config
 from gateway.simulator.model import EngineSpec
 from gateway.simulator.server import serve
-from gateway.tenants.keys import hash_key
+from gateway.tenants.keys import Caller, hash_key
 
 ADMIN_KEY = "key-admin"
 FAKE_VLLM = [sys.executable, "-m", "gateway.simulator", "serve"]
@@ -109,6 +109,9 @@ class Site:
         )
         self._stack.push_async_callback(client.aclose)
         return client
+
+    def caller(self, name):
+        return Caller(name)
 
     def openai(self, name="acme", **options):
         client = openai.AsyncOpenAI(

@@ -236,13 +236,13 @@ class TextAnswer(Answer, ABC):
         """Count what a chunk holds. Returns whether the client should see it."""
         choices, wanted = chunk["choices"], True
         for place, choice in enumerate(choices):
+            if choice.get("finish_reason") == "abort":
+                raise BrokenReplyError("it aborted the request")
             if self._asks_for_ids:
                 self._take_prompt_ids(chunk if "prompt_token_ids" in chunk else choice)
                 choice, wanted = self._take_tokens(choice)
                 choices[place] = choice
             self._count(choice, usage)
-            if choice.get("finish_reason") == "abort":
-                raise BrokenReplyError("it aborted the request")
             if choice.get("finish_reason"):
                 self._finish(choice)
         return wanted

@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 import aiohttp
 import orjson
@@ -51,6 +52,7 @@ class EngineClient:
         self.model = ""  # what the engine calls its model
         self._url = url.rstrip("/").removesuffix("/v1")
         self._urls: dict[str, URL] = {}
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._server_name = access.server_name
         headers = {"Content-Type": "application/json"}
         if access.api_key:
@@ -67,6 +69,8 @@ class EngineClient:
 
     async def close(self) -> None:
         """Drop every connection, which fails the calls in flight."""
+        for response in list(self._responses):
+            response.close()  # closing the session alone would leave their readers waiting
         await self._session.close()
 
     async def send(self, upstream: Upstream, request_id: str) -> aiohttp.ClientResponse:
@@ -79,6 +83,7 @@ class EngineClient:
         )
         if response.status != 200:
             raise await _refusal(response)
+        self._responses.add(response)
         return response
 
     async def ask(self, upstream: Upstream, request_id: str = "gateway") -> Json:

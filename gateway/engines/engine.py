@@ -224,7 +224,7 @@ class Engine:
         ledger.foreign = vitals.foreign_load(ledger.take_peak_seats(), now)
         if stuck := vitals.stuck_by_leak(now):
             self.leaking = True
-            ledger.total_blocks = max(0, ledger.reserved_blocks - 1)
+            ledger.total_blocks = max(0, min(ledger.total_blocks, ledger.reserved_blocks) - 1)
             self._report("engine_leaking", engine=self.name, usable_blocks=ledger.total_blocks)
             self._owner.engines_changed()
             for reservation in stuck:

@@ -9,6 +9,7 @@ from gateway.scheduling.shape import Rules
 
 # Gauges change only when the engine steps, so they are trusted this long after its counters moved.
 FRESH_S = 3
+FROZEN_READS = 3
 LEAK_S = 3
 PATIENCE = 3  # times the expected duration
 
@@ -46,7 +47,7 @@ class Vitals:
 
     def stale(self, now: float) -> bool:
         """Whether the metrics fail, or stand still while tokens arrive."""
-        return now - self.read_at > FRESH_S or self._frozen_reads >= FRESH_S
+        return now - self.read_at > FRESH_S or self._frozen_reads >= FROZEN_READS
 
     def foreign_load(self, own_seats: int, now: float) -> ForeignLoad:
         """What the engine holds beyond the most that the gateway had there since the last look."""
@@ -101,8 +102,9 @@ class Vitals:
         unsure_tokens = sum(each.prompt_tokens for each in ledger.running if not each.job.exact)
         spare_blocks = ledger.total_blocks - ledger.reserved_blocks
         # A grammar that is compiling, or a low estimate, would look the same.
-        excused = any(each.job.needs_schema for each in stuck)
-        return [] if excused or ledger.shape.blocks_for(unsure_tokens) > spare_blocks else stuck
+        compiling = any(each.job.needs_schema for each in stuck)
+        tight = self.readings.running and ledger.shape.blocks_for(unsure_tokens) > spare_blocks
+        return [] if compiling or tight else stuck
 
     def _looks_stuck(self, readings: Readings) -> bool:
         ledger = self._ledger

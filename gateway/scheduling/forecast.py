@@ -10,6 +10,8 @@ from collections.abc import Iterable
 
 _HISTORY = 256
 _MIN_HISTORY = 4
+# Lower keeps a stock engine fuller, and makes it preempt more often.
+_LOWEST_QUANTILE = 0.37
 _GOLDEN_RATIO = 0.618033988749895
 
 
@@ -28,18 +30,21 @@ class OutputLengths:
             self._sorted.remove(self._recent.popleft())
 
     def quantile(self, turn: int) -> float:
-        """Spreads requests evenly over the upper half of the lengths, with no randomness."""
-        return 0.5 + (turn * _GOLDEN_RATIO) % 1 / 2
+        """Spreads requests evenly over the longer lengths, with no randomness."""
+        return _LOWEST_QUANTILE + (turn * _GOLDEN_RATIO) % 1 * (1 - _LOWEST_QUANTILE)
 
-    def expect(self, so_far: int, most: int, quantile: float) -> int:
+    def expect(self, so_far: int, most: int, quantile: float, unfinished: int) -> int:
         """A likely final length for an answer that has reached `so_far` tokens."""
         lengths = self._sorted
         if len(lengths) < _MIN_HISTORY:
             return most
         longer = bisect_right(lengths, so_far)
-        if longer == len(lengths):
-            return min(most, 2 * so_far)
-        return int(min(most, lengths[longer + int((len(lengths) - longer) * quantile)]))
+        # Short answers finish first, so those still running count as longer than any seen.
+        rank = longer + int((len(lengths) - longer) * quantile * (1 + unfinished / len(lengths)))
+        if rank >= len(lengths):
+            margin = 1 + 2 * unfinished / len(lengths)
+            return int(min(most, max(lengths[-1] * margin, 1.5 * so_far + 1)))
+        return int(min(most, lengths[rank]))
 
 
 def peak_tokens(sequences: Iterable[tuple[int, int, int]]) -> int:

@@ -104,7 +104,7 @@ class Ledger:
             most = min(most, reservation.generated + FORECAST_HORIZON_TOKENS)
         earlier = job.earlier_tokens
         expected = self.lengths[job.lane].expect(
-            earlier + reservation.generated, earlier + most, reservation.quantile
+            earlier + reservation.generated, earlier + most, reservation.quantile, len(self.running)
         )
         reservation.expected_tokens = expected - earlier
 

@@ -54,7 +54,7 @@ class StepClock:
         return missed
 
     def _record(self, stalls: Stalls, missed: int, lost_s: float, length: int, now: float) -> None:
-        if not self._rotates or stalls.step > self._last_missed_step + 1:
+        if not self._rotates or stalls.step > self._last_missed_step:
             self._spell += 1
         self._last_missed_step = self._step - 1
         if stalls.spell != self._spell:

@@ -176,7 +176,7 @@ class Relay:
             self._request.unsent.append(answer.end())
             return
         if ticket.stopped:
-            self._tally.yielded()
+            self._tally.yielded(reservation)
         else:
             self._blame(reservation, error)
         if answer.cached_at_first is None and not self._continues:
@@ -197,7 +197,7 @@ class Relay:
         unseen_headway = not answer.streamed and reservation.decoding_from is not None
         self._failures.judge(error, reached > self._furthest or unseen_headway, answer.can_restart)
         self._furthest = max(self._furthest, reached)
-        self._tally.failed_over()
+        self._tally.failed_over(reservation)
 
     async def _prepare_again(self) -> bool:
         """Continue from the answer's token ids if that is exact, and else start again."""

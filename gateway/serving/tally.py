@@ -44,6 +44,7 @@ class Tally:
             # Spyre runs a prompt's last chunk again even when all of it is cached.
             chunk_tokens = int(reservation.chunks * shape.chunk_tokens)
             record.recomputed_tokens += min(reservation.prompt_tokens, chunk_tokens)
+            self._redoing = reservation.is_slice
         self._interruptions = link.vitals.readings.interruptions
         client.headers["x-gateway-lane"] = self._job.lane
         client.headers["x-gateway-queue-ms"] = str(round((record.queue_s or 0) * 1000))
@@ -55,15 +56,14 @@ class Tally:
         if self._record.ttft_s is None:
             self._record.ttft_s = at - self._request.arrived_at
         self._end_stall(at)
-        self._redoing = False
 
-    def yielded(self) -> None:
+    def yielded(self, reservation: Reservation) -> None:
         self._record.preemptions["yield"] += 1
-        self._interrupt()
+        self._interrupt(reservation)
 
-    def failed_over(self) -> None:
+    def failed_over(self, reservation: Reservation) -> None:
         self._record.failovers += 1
-        self._interrupt()
+        self._interrupt(reservation)
 
     async def confirm_stalls(self, reservation: Reservation, link: Link) -> None:
         """Missed steps count only if the engine says that it set some request aside."""
@@ -74,9 +74,9 @@ class Tally:
             record.stalled_s += stalls.stalled_s
             record.recomputed_tokens += 0 if spyre else stalls.missed_lengths
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, reservation: Reservation) -> None:
         self._stalled_from = self._stalled_from or time.monotonic()
-        self._redoing = self._record.ttft_s is not None
+        self._redoing |= reservation.decoding_from is not None
 
     def _end_wait(self, now: float) -> None:
         """Waiting is queue time, unless the request was made to step aside."""
@@ -88,7 +88,7 @@ class Tally:
             self._stalled_from = self._stalled_from or since
         if self._stalled_from is None and record.ttft_s is None:
             record.queue_s = (record.queue_s or 0) + now - since
-        elif not self._redoing:
+        elif record.ttft_s is None:  # otherwise the stall lasts until the next token
             self._end_stall(now)
         self._waiting_from, job.stepped_aside = None, False
 
