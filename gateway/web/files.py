@@ -1,6 +1,7 @@
 """OpenAI's Files API."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Annotated, Literal, TypeVar
 
@@ -18,6 +19,9 @@ from gateway.tenants.tenants import Tenants
 from gateway.web.public import Authenticated
 
 T = TypeVar("T")
+
+# The parser logs bytes of each malformed form, which any tenant could fill the log with.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 MIN_LIFETIME_S, MAX_LIFETIME_S = 3600, 30 * 86400
 MAX_FORM_BYTES = 64 << 10  # all of an upload that is not its file

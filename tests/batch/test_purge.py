@@ -4,26 +4,14 @@ from contextlib import closing
 
 import openai
 import pytest
-from typer.testing import CliRunner
 
 from gateway.batch import purge
-from gateway.cli import app
 from gateway.store import usage
 from gateway.store.database import Database
 from gateway.web.exchange import Exchange
 from tests.batch.clients import FORM_END, begin_upload, begun, ended, rows, stored, submit, upload
-from tests.harness import base_settings, simulated, until
-
-
-def write_config(folder, **settings):
-    engine = {"name": "e", "model": "m", "url": "http://127.0.0.1:1", "max_batch_size": 1}
-    path = folder / "gateway.yaml"
-    path.write_text(json.dumps(base_settings([engine], **settings)))
-    return path
-
-
-async def command(*words):
-    return await asyncio.to_thread(CliRunner().invoke, app, list(map(str, words)))
+from tests.batch.commands import command, write_config
+from tests.harness import simulated, until
 
 
 async def tenants_in_usage(site):

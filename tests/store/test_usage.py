@@ -5,7 +5,7 @@ import pytest
 
 from gateway.store import usage
 from gateway.store.database import open_database, storage_error
-from tests.batch.test_purge import command, write_config
+from tests.batch.commands import command, write_config
 from tests.harness import simulated, words
 
 
