@@ -2,7 +2,7 @@
 
 import typer
 
-from gateway.cli import admin, check, purge, serve, simulate, usage
+from gateway.cli import admin, check, experiment, plan, purge, serve, simulate, usage, verify
 
 app = typer.Typer(
     help="A multi-tenant, OpenAI-compatible gateway for vLLM on IBM Spyre and GPUs.",
@@ -17,4 +17,7 @@ admin.tenants.command()(purge.purge)
 app.add_typer(admin.tenants, name="tenants")
 app.add_typer(admin.engines, name="engines")
 app.command()(simulate.simulate)
+app.command()(plan.plan)
+app.command()(verify.verify_isolation)
+app.command()(experiment.experiment)
 app.command()(usage.usage)

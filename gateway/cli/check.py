@@ -1,6 +1,7 @@
 """`spyre-gateway check`."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,6 +26,8 @@ def check(
         settings = Settings.prepare(load_config(config))
     for member in settings.members:
         typer.echo(_describe(member))
+        if warning := _shape_warning(member):
+            typer.echo(f"# Warning for {member.config.name}: {warning}\n")
     engines, tenants = len(settings.members), len(settings.config.tenants)
     typer.echo(f"{config} is valid. Engines: {engines}. Tenants: {tenants}.")
     if live:
@@ -42,3 +45,17 @@ def _describe(member: "Member") -> str:
     environment = plan.environment(api_key="<made at each start>")
     variables = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
     return "\n".join([f"{heading}, launched", *variables, shlex.join(plan.command()), ""])
+
+
+def _shape_warning(member: "Member") -> str | None:
+    from gateway.engines.known_shapes import (
+        identify,
+        model_path_of,
+        read_architecture,
+        shape_warning,
+    )
+
+    if not member.config.on_cards:
+        return None
+    path = model_path_of(member.config)
+    return shape_warning(member.config, identify(path, read_architecture(Path(path))))

@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import Any
 
+from gateway.errors import ConfigError
 
-class MissingExtraError(Exception):
+
+class MissingExtraError(ConfigError):
     pass
 
 
@@ -13,6 +15,6 @@ def need(module: str) -> Any:
         return import_module(module)
     except ImportError:
         raise MissingExtraError(
-            f"This needs {module.partition('.')[0]}. "
+            f"this needs {module.partition('.')[0]}. "
             "Install it with: pip install 'spyre-gateway[lab]'"
         ) from None

@@ -113,6 +113,7 @@ def _read_chunk(chunk: Json, result: Result) -> str:
     """Note what a chunk, or a whole reply, says of the answer, and return its text."""
     if usage := chunk.get("usage"):
         result.output_tokens = usage["completion_tokens"]
+        result.prompt_tokens = usage.get("prompt_tokens", 0)
         result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     if "error" in chunk:
         result.outcome = "error_event"

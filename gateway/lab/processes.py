@@ -103,6 +103,7 @@ def gateway(
     settings: dict[str, Any],
     tenants: Sequence[str] = ("acme", "globex"),
     program: Sequence[str] = GATEWAY,
+    probe: str = "/health",
 ) -> Iterator[GatewayServer]:
     """A gateway with these settings, on ports and a `state_dir` of its own, with new keys."""
     keys = {tenant: new_key() for tenant in tenants}
@@ -115,7 +116,7 @@ def gateway(
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "gateway.yaml")
         path.write_text(json.dumps(settings | own))
-        with server([*program, "serve", "--config", path], port) as running:
+        with server([*program, "serve", "--config", path], port, probe=probe) as running:
             admin_url = f"http://127.0.0.1:{admin_port}"
             yield GatewayServer(**vars(running), admin_url=admin_url, keys=keys, config_file=path)
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -18,6 +18,7 @@ from gateway.scheduling.shape import Rules, Shape
 from gateway.simulator.model import EngineModel, EngineSpec, Output, Truth
 
 ROUND_TRIP_S = 0.004  # from a decision to the engine's queue
+MAX_COAST_STEPS = 64  # bounds how far the scheduler's view of an answer's length lags
 _RULES = {"2.6": Rules.PAUSING, "2.0": Rules.WORST_CASE, "1.10": Rules.ALIGNED, None: Rules.STOCK}
 
 
@@ -51,6 +52,13 @@ class Flight:
     ended: bool = False
 
 
+@dataclass(eq=False, slots=True)
+class Coast:
+    """A run of plain decode steps, left uncomputed until something depends on them."""
+
+    from_s: float
+
+
 class Machine:
     """A simulated engine, and the gateway's ledger of it."""
 
@@ -61,19 +69,31 @@ class Machine:
         self.ledger.timing.observe_chunk(spec.chunk_s)
         self.flights: dict[str, Flight] = {}
         self.stepping = False
+        self.coast: Coast | None = None
 
 
 class Replay:
-    """With `lanes` of None there is no gateway: arrivals go straight to the first engine."""
+    """With `lanes` of None there is no gateway: arrivals go straight to the first engine.
 
-    def __init__(self, specs: Sequence[EngineSpec], lanes: Lanes | None) -> None:
+    With `coasting`, the scheduler hears of a token only if it is the first, the last or past the
+    forecast. That is several times faster, but it then finds no stalls.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[EngineSpec],
+        lanes: Lanes | None,
+        shares: Mapping[str, float] | None = None,
+        coasting: bool = False,
+    ) -> None:
         self.now = 0.0
+        self._shares, self._coasting = shares or {}, coasting
         self.results: list[Result] = []
         self.machines = [Machine(str(index), spec) for index, spec in enumerate(specs)]
         self.scheduler = Scheduler(lanes) if lanes else None
         # Called as each engine call ends, with the engine's own account of it.
         self.on_call_end: Callable[[Reservation | None, Truth], None] | None = None
-        self._shapes = [machine.ledger.shape for machine in self.machines]
+        self._shapes = {machine.ledger.shape for machine in self.machines}
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._numbers = count()
         self._flights: dict[Job, Flight] = {}
@@ -90,6 +110,10 @@ class Replay:
 
     def at(self, when: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (when, next(self._numbers), action, arguments))
+
+    def stop(self) -> None:
+        """Make `run` return the results so far."""
+        self._events.clear()
 
     def crash(self, machine_name: str, down_s: float) -> None:
         """Kill an engine, and bring it back empty."""
@@ -114,6 +138,7 @@ class Replay:
 
     def _arrive(self, arrival: Arrival) -> None:
         job = Job(arrival.tenant, arrival.lane, 0, arrival.max_tokens, exact=True, sliceable=True)
+        job.share = self._shares.get(arrival.tenant, 1)
         job.streamed = arrival.stream or not arrival.tools
         flight = self._flights[job] = Flight(Result(arrival), job, arrival.ids())
         self._describe(flight)
@@ -187,6 +212,7 @@ class Replay:
 
     def _close_call(self, flight: Flight, finished: bool = False) -> None:
         if flight.machine and flight.call_id:
+            self._catch_up(flight.machine)
             flight.machine.model.abort(flight.call_id)
             del flight.machine.flights[flight.call_id]
             truth = flight.machine.model.truths.pop(flight.call_id)
@@ -216,6 +242,7 @@ class Replay:
         machine, job = flight.machine, flight.job
         if machine is None or flight.reservation is not reservation:
             return  # stopped on the way
+        self._catch_up(machine)
         flight.call_id = call_id = str(next(self._numbers))
         machine.flights[call_id] = flight
         ids = flight.prompt + flight.output
@@ -238,13 +265,61 @@ class Replay:
         outputs = machine.model.finish_step()
         if machine not in self.machines:
             return
-        self._step(machine)  # the engine does not wait for the gateway
+        coasts = self._coasting and self._may_coast(machine)
+        if not coasts:
+            self._step(machine)  # the engine does not wait for the gateway
         due = False
         for output in outputs:
             if flight := machine.flights.get(output.id):
                 due |= self._take(flight, output)
+        if coasts:
+            self._coast(machine)
         if due:
             self._decide()
+
+    def _may_coast(self, machine: Machine) -> bool:
+        now = machine.model.gauges
+        return bool(now.running == now.decoding > 0 and not (now.waiting or now.paused))
+
+    def _coast(self, machine: Machine) -> None:
+        """Sleep through the steps before the next one that can end an answer."""
+        model, steps = machine.model, MAX_COAST_STEPS
+        for call_id, flight in machine.flights.items():
+            truth = model.truths[call_id]
+            most = min(
+                flight.result.arrival.output_tokens - flight.job.earlier_tokens, truth.max_tokens
+            )
+            steps = min(steps, most - truth.output_tokens - 1 if truth.output_tokens else 0)
+        if steps < 2 or not model.spec.step_s:
+            self._step(machine)
+            return
+        machine.coast = Coast(self.now)
+        self.at(self.now + (steps + 0.5) * model.spec.step_s, self._wake, machine, machine.coast)
+
+    def _wake(self, machine: Machine, coast: Coast) -> None:
+        if machine.coast is coast and self._catch_up(machine):
+            self._decide()
+
+    def _catch_up(self, machine: Machine) -> bool:
+        """Run the steps that have passed, and begin the present one. Returns whether any answer
+        has outgrown its forecast."""
+        if machine.coast is None:
+            return False
+        model, at_s, machine.coast = machine.model, machine.coast.from_s, None
+        while True:
+            skipped = model.skip_steps(self.now - at_s)
+            for call_id, tokens in skipped.tokens.items():
+                machine.flights[call_id].output.extend(tokens)
+            duration_s = model.begin_step()
+            at_s += skipped.duration_s + (duration_s or 0)
+            if duration_s is None or at_s >= self.now:
+                break
+            for output in model.finish_step():  # a pause or a preemption cut the run short
+                machine.flights[output.id].output.append(output.token)
+        machine.stepping = duration_s is not None
+        if machine.stepping:
+            self.at(at_s, self._finish_step, machine)
+        return any([self._report_length(flight) for flight in machine.flights.values()])  # noqa: C419
 
     def _take(self, flight: Flight, output: Output) -> bool:
         """Take one token. Returns whether the scheduler has something to decide."""
@@ -277,4 +352,18 @@ class Replay:
             if job.streamed:
                 job.redo = Redo.NEVER if arrival.tools else Redo.CONTINUE
         generated = len(flight.output) - job.earlier_tokens
-        return self.scheduler.progressed(reservation, generated, self.now) or first
+        return self._progress(reservation, generated) or first
+
+    def _report_length(self, flight: Flight) -> bool:
+        job, reservation = flight.job, flight.reservation
+        if reservation is None or reservation.is_slice or not job.streamed:
+            return False
+        return self._progress(reservation, len(flight.output) - job.earlier_tokens)
+
+    def _progress(self, reservation: Reservation, generated: int) -> bool:
+        assert self.scheduler
+        if self._coasting:
+            reservation.generated, reservation.stalls = generated, None
+            if generated < reservation.expected_tokens:
+                return False
+        return self.scheduler.progressed(reservation, generated, self.now)

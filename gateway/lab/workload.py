@@ -4,9 +4,9 @@ import random
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from gateway.config.fields import AnyCase, Count, Lane, Section
 
@@ -35,6 +35,11 @@ class Traffic(Section):
     open_ended: Fraction = 0  # sent without max_tokens
     unstreamed: Fraction = 0
     with_tools: Fraction = 0
+
+    @field_validator("prompt_tokens", "output_tokens", mode="before")
+    @classmethod
+    def _one_number_is_a_range(cls, value: Any) -> Any:
+        return (value, value) if isinstance(value, int) else value
 
     @model_validator(mode="after")
     def _ranges_ascend(self) -> Self:
@@ -87,6 +92,7 @@ class Result:
     cached_tokens: int = 0
     yields: int = 0
     fingerprint: int = 0  # of the answer, to show whether it changed
+    prompt_tokens: int = 0  # as a server counted them
 
     @property
     def ended_s(self) -> float:
@@ -94,7 +100,7 @@ class Result:
 
 
 def generate(mix: Iterable[Traffic], seed: int = 0) -> list[Arrival]:
-    """Each kind of traffic draws from its own seed, so adding one leaves the others as they were."""
+    """Each kind of traffic draws from its own seed, so adding one leaves the others alone."""
     arrivals = [
         arrival
         for traffic in mix

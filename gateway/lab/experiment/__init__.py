@@ -1,0 +1,1 @@
+"""`experiment`: measures one change against a baseline, by a worksheet written beforehand."""

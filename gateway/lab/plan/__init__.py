@@ -1,0 +1,1 @@
+"""`plan`: what an engine holds, and which split of the cards suits the traffic."""
