@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import random
-import socket
 import sys
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.app import open_gateway
 from gateway.config.load import parse_config
+from gateway.lab.processes import free_port as free_port
 from gateway.simulator.model import EngineSpec
 from gateway.simulator.server import serve
 from gateway.tenants.keys import Caller, hash_key
@@ -65,11 +65,6 @@ def words(count, seed=None):
 
 def say(content):
     return [{"role": "user", "content": content}]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 async def until(condition, timeout_s=30):

@@ -55,6 +55,7 @@ class Call:
         self.prompts = 1  # a list of prompts may be sent in parts
         self.choices = 1  # answers to each
         self.max_tokens: int | None = None
+        self.limited_by_default = False
         self.needs_schema = False
         self.has_token_inputs = False
         self.media_items = 0
@@ -73,8 +74,9 @@ class Call:
 
     def limit_output(self, max_tokens: int) -> None:
         """Give a request with no limit of its own this one."""
-        if self.max_tokens_field and self.max_tokens is None:
+        if self.max_tokens_field and (self.max_tokens is None or self.limited_by_default):
             self.max_tokens = self.body[self.max_tokens_field] = max_tokens
+            self.limited_by_default = True
 
     def text(self) -> bytes:
         """The prompt as bytes. A longer conversation starts with the bytes of a shorter one."""

@@ -23,8 +23,9 @@ KNOCK_S = 0.25
 MAX_BACKOFF_S = 60
 STABLE_S = 120  # a run this long resets the backoff
 RETEST_S = 30
-CANARY_TIMEOUT_S = 600
 ABORT_BLAME_S = 2
+HUNG = "it is hung: it answers `/health` but produces nothing"
+_NOT_VLLM = (LookupError, TypeError, ValueError, AttributeError)  # from replies of another shape
 
 
 class State(StrEnum):
@@ -125,7 +126,7 @@ class Engine:
                     await self._run_once(stack)
             except EngineDownError as down:
                 problem = str(down)
-            except (*UNREACHABLE, EngineRefusalError, OSError, LookupError, TypeError) as error:
+            except (*UNREACHABLE, EngineRefusalError, OSError, *_NOT_VLLM) as error:
                 problem = _describe(error)
                 # One that refuses connections is restarting, and must be left to load.
                 self.hung &= not isinstance(error, NEVER_ARRIVED)
@@ -154,7 +155,7 @@ class Engine:
             stack.push_async_callback(client.close)
             await client.get("/health")
             return client
-        self._phase, self.process = State.STARTING, None
+        self._phase, self.process, self.hung = State.STARTING, None, False
         self._report("engine_starting", engine=self.name, restarts=self.restarts)
         self.process = await stack.enter_async_context(run_engine(self.plan))
         client = EngineClient(self.process.url, Access(self.process.api_key))
@@ -171,8 +172,12 @@ class Engine:
     async def _join(self, client: EngineClient) -> None:
         self._phase = State.DOWN if self.hung else State.TESTING
         # An engine that was hung must show that it no longer is, and soon.
-        async with asyncio.timeout(self.config.hang_timeout_s if self.hung else CANARY_TIMEOUT_S):
-            findings = await examine(client, self.config)
+        try:
+            async with asyncio.timeout(self.config.hang_timeout_s * (1 if self.hung else 3)):
+                findings = await examine(client, self.config)
+        except TimeoutError:
+            self.hung = True
+            raise EngineDownError(HUNG) from None
         self.findings = replace(findings, can_abort=findings.can_abort and self._can_abort)
         link = Link(client, self.name, self.findings, self.config.hang_timeout_s)
         await link.read()
@@ -198,13 +203,13 @@ class Engine:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._suspected.wait(), POLL_S)
             self._check_process()
-            with suppress(TimeoutError):  # a busy server is not a dead one; a hang shows below
-                await link.client.get("/health")
+            answers = await _answers(link.client)
             await link.read()
             if link.replaced:
                 raise EngineDownError("it has restarted")
             now = time.monotonic()
-            self._suspected.clear()
+            # A silent server may only be busy, so it keeps its work but gets no more.
+            (self._suspected.clear if answers else self._suspected.set)()
             self._check_vitals(link, now)
             self._owner.engines_changed()
             if self.state is State.UNISOLATED and now - tested_at > RETEST_S and link.idle:
@@ -220,7 +225,7 @@ class Engine:
         ledger, vitals = link.ledger, link.vitals
         if vitals.hung(now):
             self.hung = True
-            raise EngineDownError("it is hung: it answers `/health` but produces nothing")
+            raise EngineDownError(HUNG)
         ledger.foreign = vitals.foreign_load(ledger.take_peak_seats(), now)
         if stuck := vitals.stuck_by_leak(now):
             self.leaking = True
@@ -260,10 +265,19 @@ class Engine:
         self._owner.engines_changed()
 
 
+async def _answers(client: EngineClient) -> bool:
+    """False if `/health` is silent. Raises if it is refused or fails."""
+    try:
+        await client.get("/health")
+    except TimeoutError:
+        return False
+    return True
+
+
 def _describe(error: Exception) -> str:
     if isinstance(error, EngineRefusalError):
         hint = "; check `api_key`" if error.status == 401 else ""
         return f"it answered HTTP {error.status}{hint}"
-    if isinstance(error, LookupError | TypeError):
+    if isinstance(error, _NOT_VLLM) and not isinstance(error, UNREACHABLE):
         return "its replies are not vLLM's"
     return str(error) or "it did not answer in time"

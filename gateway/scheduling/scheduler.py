@@ -44,6 +44,8 @@ class Scheduler:
     # Events
 
     def set_engines(self, ledgers: list[Ledger]) -> None:
+        if ledgers == self.ledgers:
+            return
         if not self.ledgers:
             self._last_wait = dict.fromkeys(Lane, Wait.ENGINE)
         self.ledgers = ledgers

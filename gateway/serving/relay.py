@@ -6,15 +6,13 @@ import aiohttp
 
 from gateway.apis import wire
 from gateway.apis.call import Answer, Upstream
-from gateway.apis.text import TextAnswer
 from gateway.apis.wire import BrokenReplyError, EngineRefusalError
 from gateway.engines.client import UNREACHABLE
 from gateway.scheduling.job import Job, Redo, Reservation
-from gateway.scheduling.shape import Shape
-from gateway.serving import resume
 from gateway.serving.failures import Failures
 from gateway.serving.pool import Pool, StoppedError, Ticket
 from gateway.serving.request import Request
+from gateway.serving.resume import Resumption
 from gateway.serving.sizing import Prompt
 from gateway.serving.tally import Tally
 
@@ -30,19 +28,16 @@ class Relay:
         self._ticket = Ticket(pool, job)
         self._tally = Tally(request, answer, job)
         self._failures = Failures(salt)
+        self._resume = Resumption(answer, job, prompt, request.record)
         self._calls = self._slices = 0
         self._warmed_tokens = 0
-        self._interrupted = False
-        self._continues = False
         self._furthest = 0  # the most output that any attempt has reached
-        # The engine that began the answer, and the most tokens that it would have allowed.
-        self._origin: tuple[Shape, int] | None = None
 
     async def run(self, measured: bool) -> None:
         with self._ticket, self._tally:
             while not self._answer.complete:
                 measured = measured or await self._prompt.measure()
-                ready = measured and (not self._interrupted or await self._prepare_again())
+                ready = measured and await self._resume.prepare(self._pool)
                 # Without an engine there was nothing to prepare with. Admission waits for one.
                 reservation = await self._admit()
                 if ready:
@@ -67,7 +62,8 @@ class Relay:
                 return
             await self._forward(reservation)
             self._ticket.release(finished=self._answer.complete)
-            self._interrupted = self._continues  # if it is not complete, only a leg has ended
+            if self._resume.continues:  # only a leg of the answer may have ended
+                self._resume.stopped_on = reservation.ledger
         except _FAILED as error:
             self._recover(reservation, error)
         if reservation.stalls and reservation.stalls.episodes:
@@ -101,7 +97,7 @@ class Relay:
 
     async def _forward(self, reservation: Reservation) -> None:
         answer = self._answer
-        if self._continues and not self._plan_leg(reservation.ledger.shape):
+        if self._resume.continues and not self._resume.plan_leg(reservation.ledger.shape):
             return
         self._calls += 1
         call_id = self._request.id + (f"-{self._calls}" if self._calls > 1 else "")
@@ -129,8 +125,9 @@ class Relay:
                         request.unsent.append(events)
             except (LookupError, TypeError, AttributeError) as error:
                 raise BrokenReplyError("it sent an event of the wrong shape") from error
-            if answer.begun:
-                self._follow(reservation)
+            finally:  # the events before a bad one count
+                if answer.begun:
+                    self._follow(reservation)
             if request.unsent and not content.at_eof():
                 await request.flush()
 
@@ -157,8 +154,8 @@ class Relay:
             job.prompt_tokens, job.exact = answer.usage.prompt_tokens // answer.call.prompts, True
             reservation.ledger.resize(reservation, job.prompt_tokens)
             self._prompt.learn(job.prompt_tokens)
-        if not self._continues:
-            self._origin = reservation.ledger.shape, reservation.max_tokens
+        if not self._resume.continues:
+            self._resume.allowance = reservation.max_tokens
             self._request.record.reserved_blocks = reservation.blocks
         if answer.prefilled:
             self._pool.scheduler.prefilled(reservation, now)
@@ -179,10 +176,11 @@ class Relay:
             self._tally.yielded(reservation)
         else:
             self._blame(reservation, error)
-        if answer.cached_at_first is None and not self._continues:
+        if answer.cached_at_first is None and not self._resume.continues:
             block_tokens = reservation.ledger.shape.block_tokens
             answer.cached_at_first = reservation.cached_tokens // block_tokens * block_tokens
-        self._interrupted = self._interrupted or not reservation.is_slice
+        if not reservation.is_slice:
+            self._resume.stopped_on = reservation.ledger
         self._pool.decide()
 
     def _blame(self, reservation: Reservation, error: Exception) -> None:
@@ -198,49 +196,3 @@ class Relay:
         self._failures.judge(error, reached > self._furthest or unseen_headway, answer.can_restart)
         self._furthest = max(self._furthest, reached)
         self._tally.failed_over(reservation)
-
-    async def _prepare_again(self) -> bool:
-        """Continue from the answer's token ids if that is exact, and else start again."""
-        answer = self._answer
-        if isinstance(answer, TextAnswer) and answer.can_continue and self._origin:
-            if not (found := self._pool.least_busy()):
-                return False
-            try:
-                trimmed = await resume.trim_to_character(answer.output_ids, found[1].client)
-            except (*UNREACHABLE, EngineRefusalError):
-                found[0].suspect()
-                return False
-            self._request.record.recomputed_tokens += trimmed
-            self._continue_from(answer, *self._origin)
-        else:
-            self._restart()
-        self._interrupted = False
-        return True
-
-    def _continue_from(self, answer: TextAnswer, shape: Shape, allowance: int) -> None:
-        job, stopped_on = self._job, self._ticket.link.ledger
-        self._prompt.set_ids(answer.prompt_ids + answer.output_ids)
-        job.earlier_tokens = len(answer.output_ids)
-        job.max_tokens = allowance - job.earlier_tokens
-        job.redo, self._continues = Redo.CONTINUE, True
-        stopped_on.prefixes.touch(job.digests, job.digest_tokens)
-        self._plan_leg(shape)
-
-    def _plan_leg(self, shape: Shape) -> bool:
-        answer, job = self._answer, self._job
-        assert isinstance(answer, TextAnswer) and job.max_tokens
-        max_tokens = resume.next_leg(shape, job.prompt_tokens, job.max_tokens)
-        if max_tokens is None:
-            self._restart()
-            return False
-        answer.continue_for(max_tokens, is_last=max_tokens == job.max_tokens)
-        return True
-
-    def _restart(self) -> None:
-        answer, job = self._answer, self._job
-        self._request.record.recomputed_tokens += job.earlier_tokens + answer.generated
-        if isinstance(answer, TextAnswer) and self._continues:
-            self._prompt.set_ids(answer.prompt_ids)
-        answer.restart()
-        job.earlier_tokens, job.max_tokens, self._continues = 0, answer.call.max_tokens, False
-        job.redo = Redo.NEVER if answer.delivered else Redo.RESTART

@@ -58,6 +58,8 @@ class Prompt:
             async with pool.tokenizer_turns[job.tenant, job.lane]:
                 if not await self._count():
                     return False
+        if self._call.limited_by_default and self._counted:
+            self._fit_default_limit()
         pool.require_fit(job)
         most = self._limits.max_prompt_tokens
         if most and self._counted and job.prompt_tokens > most:
@@ -72,6 +74,14 @@ class Prompt:
         if self._bytes > 1024 and not self._call.media_items and not self._call.prompt_ids():
             ratio = self._bytes / max(1, prompt_tokens - TEMPLATE_TOKENS)
             self._pool.bytes_per_token += (min(ratio, 8) - self._pool.bytes_per_token) / 8
+
+    def _fit_default_limit(self) -> None:
+        """The operator's default is a ceiling. It must not make a long prompt too large."""
+        job = self._job
+        prompt_tokens = job.prompt_tokens + (0 if job.exact else MAX_TEMPLATE_TOKENS)
+        rooms = [shape.allowance(prompt_tokens, job.max_tokens) for shape in self._pool.shapes]
+        self._call.limit_output(max([1, *rooms]))
+        job.max_tokens = self._call.max_tokens
 
     def _count_matters(self) -> bool:
         job, pool, limits = self._job, self._pool, self._limits

@@ -43,7 +43,8 @@ HOSTILE_HEADERS = {
 # Every other request field of vLLM: each was read, and is harmless to pass on.
 PASSED = """
 add_generation_prompt add_special_tokens allowed_token_ids background bad_words chat_template_kwargs
-continue_final_message dimensions documents echo embed_dtype enable_response_messages encoding_format
+continue_final_message dimensions documents echo embed_dtype enable_response_messages
+encoding_format
 endianness frequency_penalty ignore_eos include include_reasoning include_stop_str_in_output input
 instruction instructions items length_penalty logit_bias logprob_token_ids logprobs
 max_completion_tokens max_output_tokens max_tokens max_tokens_per_doc max_tokens_per_query

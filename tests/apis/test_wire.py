@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import orjson
 import pytest
 from hypothesis import given, settings
@@ -25,9 +27,7 @@ def test_events_are_the_same_however_the_bytes_are_split(texts, newline, cuts):
     stream = b"".join(b": ping" + newline + b"data: " + each + newline * 2 for each in payloads)
     ends = [0, *sorted(cuts), len(stream) + 400]
     reader = wire.EventReader()
-    assert [
-        e for a, b in zip(ends, ends[1:], strict=False) for e in reader.feed(stream[a:b])
-    ] == payloads
+    assert [e for a, b in pairwise(ends) for e in reader.feed(stream[a:b])] == payloads
 
 
 @settings(max_examples=300)

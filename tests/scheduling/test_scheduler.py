@@ -1,4 +1,4 @@
-"""The scheduler in virtual time, in front of simulated engines that share none of its arithmetic."""
+"""The scheduler in virtual time, on simulated engines that share none of its arithmetic."""
 
 import random
 from dataclasses import replace
@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 from gateway.config.fields import Lane
 from gateway.config.schema import Lanes
-from gateway.lab.bench.scenarios import CHUNK_S, EXTRACTION, RETRIEVAL, STEP_S, documents
+from gateway.lab.bench.scenarios import (
+    CHUNK_S,
+    EXTRACTION,
+    RETRIEVAL,
+    STEP_S,
+    STOCK,
+    conversations,
+    documents,
+)
 from gateway.lab.replay import Replay
 from gateway.lab.workload import Arrival, Traffic, generate, percentile
 from gateway.simulator.model import EngineSpec
@@ -192,11 +200,7 @@ def test_open_ended_chats_fill_a_32_seat_engine_at_15():
 
 @pytest.mark.parametrize("open_ended", [0, 1])
 def test_a_stock_engine_short_of_blocks_seldom_preempts_yet_stays_full(open_ended):
-    spec = EngineSpec(
-        platform="stock", max_model_len=4096, max_batch_size=64, chunk_tokens=2048, blocks=1200,
-        step_s=0.02, chunk_s=0.1,
-    )  # fmt: skip
-    flood = documents(400, (200, 600), (100, 900)).model_copy(update={"open_ended": open_ended})
+    spec, flood = STOCK, documents(400, (200, 600), (100, 900), open_ended=open_ended)
     ours, bare = Replay([spec], PATIENT), Replay([spec], None)
     times = [finish_s(each.run(generate([flood]))) for each in (ours, bare)]
     counts = [each.machines[0].model.totals.preemptions for each in (ours, bare)]
@@ -212,16 +216,6 @@ def test_a_request_that_finds_no_room_in_time_expires_and_begun_work_does_not():
     assert (document.outcome, document.yields) == ("completed", 1)
     late = [each for each in results if each.outcome == "queue_timeout"]
     assert [each.total_s for each in late] == [5] * 4
-
-
-def conversations(count, turns):
-    draws = random.Random(0)
-    for number in range(count):
-        pieces, at_s = [(7, 200)], draws.uniform(0, 1200)
-        for _ in range(turns):
-            pieces.append((draws.getrandbits(40), draws.randint(100, 400)))
-            yield Arrival(at_s, "ab"[number % 2], Lane.INTERACTIVE, tuple(pieces), 40, 40)
-            at_s += draws.uniform(20, 60)
 
 
 def test_a_pool_keeps_most_of_one_endless_caches_reuse_and_spreads_the_load():

@@ -124,6 +124,15 @@ async def test_a_hung_engine_is_found_and_its_work_moves_on():
         await until(lambda: site.engine.state == "serving")
 
 
+async def test_an_engine_that_is_hung_from_the_start_is_reported_so():
+    async with (
+        serve(spec(), faults=Faults(hang=True)) as sim,
+        attached([entry(sim, hang_timeout_s=0.1)], ready=False) as site,
+    ):
+        await site.event("engine_down")
+        assert (await site.admin.get("/engines/sim/healthz")).text == "hung\n"
+
+
 async def test_a_long_prefill_is_not_a_hang():
     slow = spec(chunk_s=0.25, prefix_caching=False)
     async with simulated(slow, engine={"hang_timeout_s": 0.3}) as site:

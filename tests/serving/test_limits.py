@@ -56,6 +56,13 @@ async def test_what_a_limit_could_never_allow_is_a_400():
         assert (await site.chat(max_tokens=600)).status_code == 400
 
 
+async def test_a_default_limit_shrinks_to_the_room_that_a_long_prompt_leaves():
+    async with limited(default_max_tokens=800) as site:
+        reply = await site.chat(words(900), max_tokens=None, ignore_eos=True)
+        usage = reply.json()["usage"]
+        assert 1024 - 64 < usage["total_tokens"] <= 1024
+
+
 async def test_open_ended_chats_are_cut_only_if_the_operator_says_so():
     async with limited(default_max_tokens=5) as site:
         open_ended = {"max_tokens": None, "ignore_eos": True}

@@ -1,9 +1,11 @@
 """The engines and the traffic that the lanes are measured on."""
 
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gateway.config.fields import Lane
-from gateway.lab.workload import Range, Traffic
+from gateway.lab.workload import Arrival, Range, Traffic
 from gateway.simulator.model import EngineSpec
 
 STEP_S, CHUNK_S = 0.18, 1.44
@@ -17,6 +19,7 @@ class Scenario:
     spec: EngineSpec
     documents: Traffic
     chats: Traffic  # more than are needed: they arrive until the documents are done
+    smg_reserved: tuple[int, ...] = ()  # the settings that SMG is tried at
 
     def at_speed(self, step_s: float) -> "Scenario":
         """The same steps and arrivals, on a faster clock."""
@@ -36,39 +39,83 @@ class Scenario:
         )
 
 
-def documents(count: int, prompt_tokens: Range, output_tokens: Range = (100, 600)) -> Traffic:
-    return Traffic(
-        tenant="globex",
-        lane=Lane.BACKGROUND,
-        count=count,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-    )
+def documents(count: int, prompt: Range, output: Range = (100, 600), **more: object) -> Traffic:
+    sizes = {"count": count, "prompt_tokens": prompt, "output_tokens": output}
+    return Traffic.model_validate({"tenant": "globex", "lane": Lane.BACKGROUND} | sizes | more)
 
 
-def chats(step_s: float, prompt_tokens: Range, output_tokens: Range = (20, 80)) -> Traffic:
-    per_s = 1 / (STEPS_BETWEEN_CHATS * step_s)
-    return Traffic(count=400, per_s=per_s, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
+def chats(step_s: float, prompt: Range, output: Range = (20, 80), **more: object) -> Traffic:
+    sizes = {"count": 250, "prompt_tokens": prompt, "output_tokens": output}
+    return Traffic.model_validate({"per_s": 1 / (STEPS_BETWEEN_CHATS * step_s)} | sizes | more)
 
 
+def conversations(count: int, turns: int) -> Iterator[Arrival]:
+    """Each turn repeats the last one's prompt, and all start with their tenant's instructions."""
+    draws = random.Random(0)
+    for number in range(count):
+        pieces, at_s = [(7, 200)], draws.uniform(0, 20 * count)
+        for _ in range(turns):
+            pieces.append((draws.getrandbits(40), draws.randint(100, 400)))
+            yield Arrival(at_s, "ab"[number % 2], Lane.INTERACTIVE, tuple(pieces), 40, 40)
+            at_s += draws.uniform(20, 60)
+
+
+_SPYRE = EngineSpec(step_s=STEP_S, chunk_s=CHUNK_S)
 EXTRACTION = Scenario(
     "3072/16",
-    EngineSpec(max_model_len=3072, max_batch_size=16, step_s=STEP_S, chunk_s=CHUNK_S),
+    replace(_SPYRE, max_model_len=3072, max_batch_size=16),
     documents(100, (1000, 2400)),
     chats(STEP_S, (200, 1000)),
+    smg_reserved=(2, 4),
 )
 RETRIEVAL = Scenario(
     "32768/32",
-    EngineSpec(max_model_len=32768, max_batch_size=32, blocks=8192, step_s=STEP_S, chunk_s=CHUNK_S),
+    replace(_SPYRE, max_model_len=32768, max_batch_size=32, blocks=8192),
     documents(24, (6000, 24000)),
     chats(STEP_S, (500, 2000)),
+    smg_reserved=(24, 28),
 )
 _MIXED: dict[str, object] = {"unstreamed": 0.5, "with_tools": 0.4}
+# Another shape and other sizes, with bursts, unstreamed calls and tools. Nothing was tuned to it.
+MIXED = Scenario(
+    "8192/8 mixed",
+    replace(_SPYRE, max_model_len=8192, max_batch_size=8, chunk_s=5 * STEP_S),
+    documents(50, (300, 6000), (10, 400), prefix_tokens=300, **_MIXED),
+    chats(STEP_S, (30, 1500), (5, 150), burst=3, **_MIXED),
+    smg_reserved=(2,),
+)
+REAL = Scenario(
+    "1024/4",
+    EngineSpec(max_model_len=1024, max_batch_size=4, chunk_tokens=128),
+    documents(20, (500, 800), (50, 150)),
+    Traffic(count=100, per_s=0.2, prompt_tokens=(20, 80), output_tokens=(8, 20)),
+    smg_reserved=(1,),
+)
+STOCK = EngineSpec(
+    platform="stock",
+    max_model_len=4096,
+    max_batch_size=64,
+    chunk_tokens=2048,
+    blocks=1200,
+    step_s=0.02,
+    chunk_s=0.1,
+)
+
+
+def _on_plugin_1(scenario: Scenario) -> Scenario:
+    """With several tenants, 1.x runs without its prefix cache."""
+    spec = replace(scenario.spec, plugin="1.10", prefix_caching=False)
+    return replace(scenario, name=f"{scenario.name} on plugin 1.x", spec=spec)
+
+
 VARIED = [
-    EXTRACTION.varied("one-chunk chats", {}, {"prompt_tokens": (50, 450)}),
-    RETRIEVAL.varied("one-chunk chats", {}, {"prompt_tokens": (50, 450)}),
-    EXTRACTION.varied("bursts", {}, {"burst": 4}),
-    EXTRACTION.varied("tools and unstreamed", _MIXED, _MIXED),
-    RETRIEVAL.varied("bursts", {}, {"burst": 4}),
-    RETRIEVAL.varied("tools and unstreamed", _MIXED, _MIXED),
+    variant
+    for each in (EXTRACTION, RETRIEVAL)
+    for variant in (
+        each.varied("one-chunk chats", {}, {"prompt_tokens": (50, 450)}),
+        each.varied("bursts of four", {}, {"burst": 4}),
+        each.varied("tools and unstreamed", _MIXED, _MIXED),
+        each.varied("no max_tokens", {"open_ended": 1}, {"open_ended": 1}),
+        _on_plugin_1(each),
+    )
 ]
