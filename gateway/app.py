@@ -95,7 +95,7 @@ class Gateway:
         for_admins = [
             admin.control_routes(tenants, fleet, self.log),
             status.data_routes(fleet, self.log),
-            purge.storage_routes(self.batches, self.meter),
+            purge.storage_routes(self.batches, self.meter, self.metrics),
         ]
 
         local_key = new_key()

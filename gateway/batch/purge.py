@@ -10,11 +10,12 @@ from gateway.serving.pipeline import Pipeline
 from gateway.store import cleanup
 from gateway.store.folder import writing
 from gateway.store.usage import Meter
+from gateway.telemetry.metrics import RequestMetrics
 
 PATIENCE_S = 2
 
 
-async def purge(tenant: str, batches: Batches, meter: Meter) -> Json:
+async def purge(tenant: str, batches: Batches, meter: Meter, metrics: RequestMetrics) -> Json:
     """End the tenant's work, and only then delete its data, so that nothing is written late."""
     shared = batches.shared
     files, tenants = shared.files, shared.tenants
@@ -23,6 +24,7 @@ async def purge(tenant: str, batches: Batches, meter: Meter) -> Json:
         requests = await _end_requests(shared.pipeline, tenant)
         await meter.forget(tenant)
         records = shared.log.forget(tenant)
+        metrics.forget(tenant)
         tenants.forget_quotas(tenant)
         with writing():
             removed = await files.database.run(cleanup.erase_tenant, files.folder, tenant)

@@ -51,7 +51,7 @@ class Launch(Section):
 
 class EngineConfig(Section):
     name: Name
-    model: Annotated[str, Field(min_length=1)]
+    model: Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
     aliases: list[str] = []
     task: Annotated[Task, AnyCase] = "generate"
     platform: Annotated[Literal["spyre", "stock"], AnyCase] = "spyre"

@@ -121,6 +121,12 @@ def gateway(
             yield GatewayServer(**vars(running), admin_url=admin_url, keys=keys, config_file=path)
 
 
+def records(gateway: GatewayServer) -> list[dict[str, Any]]:
+    """The request records in its log so far."""
+    lines = gateway.output.read_text().splitlines()
+    return [json.loads(line) for line in lines if '"request_id"' in line and line.endswith("}")]
+
+
 def _answers(http: httpx.Client, url: str) -> bool:
     try:
         return http.get(url).is_success

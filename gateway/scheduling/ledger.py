@@ -42,6 +42,9 @@ class Ledger:
 
         self.running: dict[Reservation, None] = {}  # a set that keeps its order
         self.prefilling: list[Reservation] = []  # oldest first, as the engine serves them
+        self.prefill_chunks = 0.0
+        # Those that time alone can end or condemn: unstreamed ones, and background ones.
+        self.timed: list[Reservation] = []
         self.interactive: dict[Reservation, None] = {}
         self.warming: list[Job] = []  # partly prefilled by slices
         self.seats = 0
@@ -150,6 +153,9 @@ class Ledger:
         reservation.prefill_due = self.prefill_free_at(now) + self.prefill_s(reservation.chunks)
         self.running[reservation] = None
         self.prefilling.append(reservation)
+        self.prefill_chunks += reservation.chunks
+        if reservation.job.lane is Lane.BACKGROUND or not reservation.job.streamed:
+            self.timed.append(reservation)
         if reservation.job.lane is Lane.INTERACTIVE:
             self.interactive[reservation] = None
             self.interactive_at = now
@@ -171,7 +177,7 @@ class Ledger:
 
     def end_prefill(self, reservation: Reservation, now: float, observed: bool) -> None:
         """Free the prefill slot. `observed` is false if only the expected time has passed."""
-        self.prefilling.remove(reservation)
+        self._leave_slot(reservation)
         if observed and reservation.chunks >= 0.5:
             taken_s = now - max(reservation.prefill_from, self.prefilled_at)
             interleaved_s = self.prefill_s(1) - self.timing.chunk_s if self.seats > 1 else 0
@@ -196,11 +202,17 @@ class Ledger:
         del self.running[reservation]
         self.interactive.pop(reservation, None)
         if reservation.decoding_from is None:
-            self.prefilling.remove(reservation)
+            self._leave_slot(reservation)
         self.seats -= reservation.seats
         self._most_blocks -= reservation.blocks
         # An idle engine is the one moment when the right totals are known.
         assert self.running or not (self.seats or self._most_blocks or self.prefilling)
+
+    def _leave_slot(self, reservation: Reservation) -> None:
+        self.prefilling.remove(reservation)
+        self.prefill_chunks = self.prefill_chunks - reservation.chunks if self.prefilling else 0
+        if reservation in self.timed:
+            self.timed.remove(reservation)
 
 
 def misfit(shape: Shape, job: Job, total_blocks: int) -> str | None:

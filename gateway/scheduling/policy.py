@@ -84,8 +84,7 @@ def slot_is_free(draft: Reservation) -> bool:
     depth = 1 if draft.paced else 2
     if ahead < depth:
         return True
-    chunks = sum([each.chunks for each in ledger.prefilling]) + ledger.foreign.waiting
-    return chunks + draft.chunks <= depth
+    return ledger.prefill_chunks + ledger.foreign.waiting + draft.chunks <= depth
 
 
 def is_unseen(reservation: Reservation) -> bool:

@@ -113,7 +113,7 @@ class Scheduler:
         self.wake_at = math.inf
         decisions: list[Decision] = []
         for ledger in self.ledgers:
-            if ledger.prefilling:
+            if ledger.timed:
                 decisions += self._watch_prefills(ledger, now)
         while self._outgrown:
             decisions += self._stop(yielding.growth_victims(self._outgrown.pop(), now))
@@ -224,7 +224,7 @@ class Scheduler:
 
     def _watch_prefills(self, ledger: Ledger, now: float) -> list[Decision]:
         """Act on time alone: unstreamed calls show no first token, and a prefill may overrun."""
-        for each in list(ledger.prefilling):
+        for each in list(ledger.timed):
             if policy.is_unseen(each) and each.prefill_due <= now:
                 self.prefilled(each, each.prefill_due, observed=False)
             else:

@@ -33,7 +33,7 @@ def prefill_victims(ledger: Ledger, now: float) -> list[Reservation]:
     soon = now + 1.5 * ledger.prefill_s(1)
     return [
         each
-        for each in ledger.prefilling
+        for each in ledger.timed
         if _may_stop(each)
         and ((each.chunks > 1 and each.prefill_due > soon) or now >= overdue_at(each))
     ]

@@ -1,6 +1,5 @@
 """Holds a request's part of its tenant's quota."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -40,7 +39,7 @@ async def hold_quota(
         while refusal := quota.reserve(tokens, time.monotonic()):
             if time.monotonic() - request.arrived_at + refusal.retry_after_s > patience_s:
                 raise refusal
-            await asyncio.sleep(min(1, refusal.retry_after_s))
+            await quota.wait(refusal.retry_after_s)
     finally:
         request.client.headers |= quota.headers()
     try:

@@ -15,7 +15,7 @@ import orjson
 from gateway.telemetry.record import Record
 
 RECORDS_KEPT = 10_000
-FLUSH_S = 0.02
+FLUSH_S = 0.05
 MAX_UNWRITTEN_BYTES = 64 << 20
 _OPTIONS = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
 

@@ -1,95 +1,128 @@
-"""Prometheus metrics of requests. Label values come from configuration, never from a client."""
+"""Prometheus metrics of requests. Label values come from configuration, never from a client.
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
-from prometheus_client.process_collector import ProcessCollector
+These are plain counts, written out here. With 1,000 tenants, prometheus-client's own objects took
+60 MB, and a scrape 1.5 s of CPU.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate, islice
+
+import orjson
 
 from gateway.telemetry.record import Record
 
-LABELS = ("tenant", "model", "lane")
 # From a GPU's milliseconds, through Spyre's chunks of a few seconds, to a night's bulk work.
 SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 5, 7.5, 10, 15, 25, 60, 120, 300, 900, 1800)
 TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1, 2, 5)
 EPISODES = (0, 1, 2, 4, 8, 16)
+SERIES_AT_ONCE = 200
 
-Labels = tuple[str, ...]
+
+class _Family:
+    """One metric. Its series are keyed by their labels, as written."""
+
+    kind = "counter"
+
+    def __init__(self, name: str, about: str) -> None:
+        self.name, self._about = f"gateway_{name}", about
+        self.series: defaultdict[str, list[float]] = defaultdict(lambda: [0])
+
+    def add(self, labels: str, amount: float) -> None:
+        self.series[labels][0] += amount
+
+    def pieces(self) -> Iterator[str]:
+        yield f"# HELP {self.name} {self._about}\n# TYPE {self.name} {self.kind}\n"
+        series = iter(list(self.series.items()))
+        while some := list(islice(series, SERIES_AT_ONCE)):
+            yield "".join([self._lines(*each) for each in some])
+
+    def _lines(self, labels: str, values: list[float]) -> str:
+        return f"{self.name}{{{labels}}} {values[0]}\n"
+
+
+class _Histogram(_Family):
+    kind = "histogram"
+
+    def __init__(self, name: str, about: str, bounds: tuple[float, ...]) -> None:
+        super().__init__(name, about)
+        self._bounds = bounds
+        # A count for each bound, one for all that is above them, and the sum.
+        self.series = defaultdict(lambda: [0] * (len(bounds) + 2))
+        edges = [*map(float, bounds), "+Inf"]
+        lines = [f'_bucket{{@,le="{edge}"}}' for edge in edges] + ["_count{@}", "_sum{@}"]
+        self._template = "".join(f"{self.name}{line} %s\n" for line in lines)
+
+    def add(self, labels: str, amount: float) -> None:
+        values = self.series[labels]
+        values[bisect_left(self._bounds, amount)] += 1
+        values[-1] += amount
+
+    def _lines(self, labels: str, values: list[float]) -> str:
+        counts = list(accumulate(values[:-1]))
+        return (self._template % (*counts, counts[-1], values[-1])).replace("@", labels)
 
 
 class RequestMetrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-
-        def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"gateway_{name}", about, LABELS, buckets=buckets, registry=registry)
-
-        def counter(name: str, about: str, *more: str) -> Counter:
-            return Counter(f"gateway_{name}", about, (*LABELS, *more), registry=registry)
-
-        self._ttft = histogram("time_to_first_token_seconds", "From arrival", SECONDS)
-        self._queue = histogram("queue_seconds", "Waiting in the gateway", SECONDS)
-        self._duration = histogram("request_duration_seconds", "From arrival", SECONDS)
-        self._token = histogram("time_per_output_token_seconds", "After the first", TOKEN_SECONDS)
-        self._episodes = histogram("request_preemptions", "Episodes of any kind", EPISODES)
-        self._requests = counter("requests", "Requests by how they ended", "outcome")
-        self._preemptions = counter("preemptions", "Episodes attributed to a request", "kind")
-        self._tokens = counter("tokens", "Tokens used", "type")
-        self._cached = counter("cached_tokens", "Prompt tokens served from the cache")
-        self._recomputed = counter("recomputed_tokens", "Tokens computed again")
-        self._waited = counter("wait_seconds", "Queue time, by what held the request", "cause")
-        self._open_ended = counter("open_ended_requests", "Admitted without max_tokens")
-        self._failovers = counter("failovers", "Engine calls that failed and were made again")
-        self._series: dict[Labels, _Series] = {}
+        self._ttft = _Histogram("time_to_first_token_seconds", "From arrival", SECONDS)
+        self._queue = _Histogram("queue_seconds", "Waiting in the gateway", SECONDS)
+        self._duration = _Histogram("request_duration_seconds", "From arrival", SECONDS)
+        self._token = _Histogram("time_per_output_token_seconds", "After the first", TOKEN_SECONDS)
+        self._episodes = _Histogram("request_preemptions", "Episodes of any kind", EPISODES)
+        self._requests = _Family("requests_total", "Requests by how they ended")
+        self._preemptions = _Family("preemptions_total", "Episodes attributed to a request")
+        self._tokens = _Family("tokens_total", "Tokens used")
+        self._cached = _Family("cached_tokens_total", "Prompt tokens served from the cache")
+        self._recomputed = _Family("recomputed_tokens_total", "Tokens computed again")
+        self._waited = _Family("wait_seconds_total", "Queue time, by what held the request")
+        self._open_ended = _Family("open_ended_requests_total", "Admitted without max_tokens")
+        self._failovers = _Family("failovers_total", "Engine calls that failed and were made again")
+        self._families: list[_Family] = list(vars(self).values())
 
     def observe(self, record: Record) -> None:
-        labels = record.tenant or "", record.model or "", record.lane or ""
-        self._requests.labels(*labels, record.outcome).inc()
+        labels = f'{_tenant(record.tenant)}model={_quoted(record.model)},lane="{record.lane or ""}"'
+        self._requests.add(f'{labels},outcome="{record.outcome}"', 1)
         if record.queue_s is None:
             return
-        series = self._series.get(labels) or self._series.setdefault(labels, _Series(self, labels))
-        series.observe(record)
+        self._observe_times(labels, record, record.queue_s)
+        self._episodes.add(labels, sum(record.preemptions.values()))
+        for kind, count in record.preemptions.items():
+            self._preemptions.add(f'{labels},kind="{kind}"', count)
+        self._tokens.add(f'{labels},type="prompt"', record.prompt_tokens or 0)
+        self._tokens.add(f'{labels},type="completion"', record.completion_tokens)
+        self._cached.add(labels, record.cached_tokens or 0)
+        self._recomputed.add(labels, record.recomputed_tokens)
+        self._open_ended.add(labels, int(record.max_tokens is None and record.reserved_blocks > 0))
+        self._failovers.add(labels, record.failovers)
+
+    def _observe_times(self, labels: str, record: Record, queue_s: float) -> None:
+        self._queue.add(labels, queue_s)
+        self._duration.add(labels, record.total_s)
         if record.waited_for:
-            self._waited.labels(*labels, record.waited_for).inc(record.queue_s)
-        if record.max_tokens is None and record.reserved_blocks:
-            self._open_ended.labels(*labels).inc()
-        if record.failovers:
-            self._failovers.labels(*labels).inc(record.failovers)
-
-
-class _Series:
-    """One label set's series, looked up once. All start at zero, so `rate` sees a first rise."""
-
-    def __init__(self, metrics: RequestMetrics, labels: Labels) -> None:
-        self._ttft = metrics._ttft.labels(*labels)
-        self._queue = metrics._queue.labels(*labels)
-        self._duration = metrics._duration.labels(*labels)
-        self._token = metrics._token.labels(*labels)
-        self._episodes = metrics._episodes.labels(*labels)
-        self._prompt = metrics._tokens.labels(*labels, "prompt")
-        self._completion = metrics._tokens.labels(*labels, "completion")
-        self._cached = metrics._cached.labels(*labels)
-        self._recomputed = metrics._recomputed.labels(*labels)
-        self._kinds = {
-            kind: metrics._preemptions.labels(*labels, kind)
-            for kind in ("yield", "preempt", "pause")
-        }
-
-    def observe(self, record: Record) -> None:
-        self._queue.observe(record.queue_s or 0)
-        self._duration.observe(record.total_s)
-        self._episodes.observe(sum(record.preemptions.values()))
+            self._waited.add(f'{labels},cause="{record.waited_for}"', queue_s)
         if record.ttft_s is not None:
-            self._ttft.observe(record.ttft_s)
+            self._ttft.add(labels, record.ttft_s)
             steps = record.completion_tokens / record.sequences - 1
             if steps >= 1:
-                self._token.observe((record.total_s - record.ttft_s) / steps)
-        amounts = (
-            (self._prompt, record.prompt_tokens),
-            (self._completion, record.completion_tokens),
-            (self._cached, record.cached_tokens),
-            (self._recomputed, record.recomputed_tokens),
-            *((self._kinds[kind], count) for kind, count in record.preemptions.items()),
-        )
-        for counter, amount in amounts:
-            if amount:
-                counter.inc(amount)
+                self._token.add(labels, (record.total_s - record.ttft_s) / steps)
+
+    def forget(self, tenant: str) -> None:
+        prefix = _tenant(tenant)
+        for family in self._families:
+            for labels in [each for each in family.series if each.startswith(prefix)]:
+                del family.series[labels]
+
+    def page(self) -> Iterator[bytes]:
+        """In pieces, each quick to make."""
+        return (piece.encode() for family in self._families for piece in family.pieces())
+
+
+def _tenant(name: str | None) -> str:
+    return f"tenant={_quoted(name)},"
+
+
+def _quoted(value: str | None) -> str:
+    """Without control characters, which names cannot have, JSON's quoting is Prometheus's."""
+    return orjson.dumps(value or "").decode()

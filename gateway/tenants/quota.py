@@ -1,6 +1,8 @@
 """One tenant's limits in one lane. Tokens are reserved up front and settled on real use."""
 
+import asyncio
 import math
+from contextlib import suppress
 
 from gateway.config.tenant import Limits
 from gateway.errors import GatewayError, Outcome
@@ -25,6 +27,7 @@ class Quota:
         self._requests = _Bucket()
         self._tokens = _Bucket()
         self._open = 0
+        self._settled = asyncio.Event()
 
     def reserve(self, tokens: int, now: float) -> GatewayError | None:
         """Take all that a request needs, or take nothing and return the refusal."""
@@ -44,9 +47,17 @@ class Quota:
 
     def settle(self, reserved_tokens: int, used_tokens: int, now: float) -> None:
         self._open -= 1
+        self._settled.set()
+        self._settled.clear()
         if per_minute := self.limits.tokens_per_minute:
             self._tokens.refill(per_minute, now)
             self._tokens.spent = max(0.0, self._tokens.spent + used_tokens - reserved_tokens)
+
+    async def wait(self, at_most_s: float) -> None:
+        """Until a request settles, which may leave room for another."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(at_most_s):
+                await self._settled.wait()
 
     def headers(self) -> dict[str, str]:
         headers = {}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
 
 from gateway.apis.wire import Json
 from gateway.engines.engine import Engine
@@ -40,7 +40,7 @@ def admin_app(
 
 
 def probe_routes(pipeline: Pipeline, fleet: Fleet, metrics: RequestMetrics) -> APIRouter:
-    router = APIRouter()
+    router, process = APIRouter(), ProcessCollector(registry=None)
 
     @router.get("/healthz")
     async def alive() -> Response:
@@ -59,10 +59,12 @@ def probe_routes(pipeline: Pipeline, fleet: Fleet, metrics: RequestMetrics) -> A
     @router.get("/metrics")
     async def scrape() -> Response:
         snapshot = Snapshot(fleet.engines.values(), fleet.schedulers, time.monotonic())
-        page = await asyncio.to_thread(
-            lambda: generate_latest(snapshot) + generate_latest(metrics.registry)
-        )
-        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        page = bytearray(generate_latest(process))
+        page += await asyncio.to_thread(generate_latest, snapshot)
+        for piece in metrics.page():
+            page += piece
+            await asyncio.sleep(0)  # a large site's page must not stall the streams
+        return Response(memoryview(page), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
 

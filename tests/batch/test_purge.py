@@ -54,6 +54,7 @@ async def test_a_purge_ends_all_work_and_leaves_nothing(tmp_path):
         await site.event("tenant_purged", tenant="acme")
         assert stored(site) == others and await tenants_in_usage(site) == {"globex"}
         assert {each["tenant"] for each in site.records()} == {"globex"}
+        assert await site.metric("gateway_requests_total", tenant="acme") == 0
         for path in (tmp_path / "state").glob("gateway.db*"):
             assert b"merger-plans" not in path.read_bytes()
         with pytest.raises(openai.NotFoundError):

@@ -20,6 +20,8 @@ from gateway.lab.bench.scenarios import (
 )
 from gateway.lab.replay import Replay
 from gateway.lab.workload import Arrival, Traffic, generate, percentile
+from gateway.scheduling.fair_queue import FairQueue
+from gateway.scheduling.job import Job
 from gateway.simulator.model import EngineSpec
 
 PATIENT = Lanes(interactive={"max_wait_s": 1e6}, background={"max_wait_s": 1e6})
@@ -150,6 +152,18 @@ def test_a_small_tenant_is_not_stuck_behind_a_flood():
         generate([documents(200, (1000, 2400)), small])
     )
     assert finish_s([r for r in results if r.arrival.tenant == "acme"]) < finish_s(results) / 4
+
+
+def test_tenants_are_served_in_proportion_to_their_shares():
+    queue, jobs = FairQueue(), []
+    for tenant, share in (("a", 3), ("b", 1)):
+        for _ in range(100):
+            queue.push(Job(tenant, Lane.BACKGROUND, 100, 100, share=share))
+    for _ in range(80):
+        jobs += queue.head(1, 1)
+        queue.charge(jobs[-1], 1)
+        queue.remove(jobs[-1])
+    assert sum(job.tenant == "a" for job in jobs) == 60
 
 
 def test_background_keeps_its_share_under_endless_interactive_load():

@@ -41,7 +41,7 @@ PARTS: dict[str, Callable[[], Sequence[Part]]] = {
     "real": real_lanes,
     "virtual": virtual_time,
     "cost": lambda: [cost.run()],
-    **{name: module(name) for name in ("scale", "batch", "planning", "fleet", "soak")},
+    **{name: module(name) for name in ("pauses", "scale", "batch", "planning", "fleet", "soak")},
 }
 
 

@@ -22,7 +22,9 @@ from gateway.simulator.model import EngineSpec
 
 INSTANT = EngineSpec(platform="stock", max_model_len=2048, max_batch_size=2048, chunk_tokens=65536)
 PACED = replace(INSTANT, step_s=0.04)
-MEASURE_S = 3
+SLOW = replace(INSTANT, step_s=0.5)  # so that two cores can keep 2,000 streams going
+STREAMS, MOST_STREAMS = 128, 2000
+MEASURE_S = 2
 REPEATS = 3
 NO_UVLOOP = (
     sys.executable,
@@ -84,6 +86,11 @@ class Caller:
         while True:
             await self.ask()
 
+    async def until_open(self, streams: int) -> None:
+        async with asyncio.timeout(60):
+            while self.streams < streams:
+                await asyncio.sleep(0.1)
+
     async def stream(self) -> None:
         async with self._post(max_tokens=2000, ignore_eos=True, stream=True) as reply:
             self.streams += 1
@@ -125,27 +132,24 @@ async def _per_request(engine: Server, front: Server) -> list[Cell]:
     return [statistics.median(added[100:]) * 1000, cpu_us]
 
 
-async def _per_token(front: Server, most_streams: int) -> list[Cell]:
+async def _per_token(front: Server) -> list[Cell]:
     async with _session() as session:
         caller = Caller(session, front)
+        with _in_background(STREAMS, caller.stream):
+            await caller.until_open(STREAMS)
+            return [await _cpu_us_each(front.pid, lambda: caller.tokens), memory_mb(front.pid)]
 
-        async def all_open(count: int) -> None:
-            async with asyncio.timeout(60):
-                while caller.streams < count:
-                    await asyncio.sleep(0.1)
 
-        with _in_background(128, caller.stream):
-            await all_open(128)
-            cpu_us = await _cpu_us_each(front.pid, lambda: caller.tokens)
-            base_mb = memory_mb(front.pid)
-            with _in_background(most_streams - 128, caller.stream):
-                await all_open(most_streams)
-                further_mb = memory_mb(front.pid) - base_mb
-    return [
-        cpu_us,
-        base_mb,
-        further_mb * 1000 / (most_streams - 128) if most_streams > 128 else None,
-    ]
+async def _kb_per_stream(front: Server) -> float:
+    async with _session() as session:
+        caller = Caller(session, front)
+        with _in_background(STREAMS, caller.stream):
+            await caller.until_open(STREAMS)
+            before_mb = memory_mb(front.pid)
+            with _in_background(MOST_STREAMS - STREAMS, caller.stream):
+                await caller.until_open(MOST_STREAMS)
+                await asyncio.sleep(2 * SLOW.step_s)
+                return (memory_mb(front.pid) - before_mb) * 1000 / (MOST_STREAMS - STREAMS)
 
 
 @contextmanager
@@ -167,9 +171,12 @@ def measure(name: str) -> list[Cell]:
     with _apart(INSTANT, FRONTS[name]) as (engine, front):
         per_request, started_in_s = asyncio.run(_per_request(engine, front)), front.started_in_s
     with _apart(PACED, FRONTS[name]) as (_, front):
-        # LiteLLM cannot keep up with 128 streams, let alone more.
-        per_token = asyncio.run(_per_token(front, 128 if name == "LiteLLM" else 2000))
-    return [name, *per_request, *per_token, started_in_s]
+        per_token = asyncio.run(_per_token(front))
+    per_stream = None
+    if name.startswith("spyre-gateway"):
+        with _apart(SLOW, FRONTS[name]) as (_, front):
+            per_stream = asyncio.run(_kb_per_stream(front))
+    return [name, *per_request, *per_token, per_stream, started_in_s]
 
 
 def _help_s() -> float:

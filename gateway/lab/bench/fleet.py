@@ -7,8 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-import orjson
-
 from gateway.lab import processes
 from gateway.lab.bench import real
 from gateway.lab.bench.scenarios import REAL, documents
@@ -21,16 +19,11 @@ DISTURB_AFTER_S = 6
 _SIZES = ((20, 200), (40, 60))
 
 
-def _records(gateway: GatewayServer) -> list[dict[str, object]]:
-    lines = gateway.output.read_bytes().splitlines()
-    return [orjson.loads(line) for line in lines if b'"request_id"' in line and line.endswith(b"}")]
-
-
 def _disturb(gateway: GatewayServer, name: str, seed: int, act: Callable[[], None]) -> list[Cell]:
     chats = Traffic(count=4, prompt_tokens=_SIZES[0], output_tokens=_SIZES[1], unstreamed=0.5)
     arrivals = generate([chats, documents(6, *_SIZES, unstreamed=0.5)], seed)
     target = Target(gateway.url, real.MODEL, gateway_headers(gateway.keys))
-    earlier = len(_records(gateway))
+    earlier = len(processes.records(gateway))
 
     async def load() -> Counter[bool]:
         asyncio.get_running_loop().call_later(DISTURB_AFTER_S, act)
@@ -42,7 +35,7 @@ def _disturb(gateway: GatewayServer, name: str, seed: int, act: Callable[[], Non
 
     whole = asyncio.run(load())
     time.sleep(0.2)  # for the log
-    moved = sum(bool(record["failovers"]) for record in _records(gateway)[earlier:])
+    moved = sum(bool(record["failovers"]) for record in processes.records(gateway)[earlier:])
     return [name, len(arrivals), moved, whole[False]]
 
 
