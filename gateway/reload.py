@@ -32,9 +32,9 @@ class Settings:
         if config.server.tls:
             check_certificate(config.server.tls)
         plans = plan_launches(config)
-        shared = {model: config.is_shared(model) for model in set(config.models.values())}
+        audiences = {model: config.audience(model) for model in set(config.models.values())}
         members = [
-            Member(each, Access.read(each), shared[each.model], plans.get(each.name))
+            Member(each, Access.read(each), audiences[each.model], plans.get(each.name))
             for each in config.engines
         ]
         return cls(config, Keyring(config), members)

@@ -48,6 +48,17 @@ async def test_tenants_keys_quotas_and_engines_change_under_a_running_answer(tmp
             assert [(await site.chat(name=n)).status_code for n in ("new", "newer")] == [401, 200]
 
 
+async def test_an_engine_that_cannot_isolate_is_not_handed_from_one_tenant_to_the_next(tmp_path):
+    async with serve(spec(plugin="1.10")) as sim:
+        path, alone = tmp_path / "g.yaml", {"acme": tenant("acme")}
+        path.write_text(json.dumps(base_settings([entry(sim)], tenants=alone)))
+        async with attached([entry(sim)], path=path, tenants=alone) as site:
+            assert (await site.chat()).status_code == 200
+            path.write_text(json.dumps(base_settings([entry(sim)], tenants={"b": tenant("b")})))
+            await site.event("reloaded")
+            assert (await site.chat(name="b")).status_code == 503
+
+
 async def test_a_bad_file_keeps_the_old_settings_and_says_why(tmp_path):
     async with serve(spec()) as sim:
         path = tmp_path / "g.yaml"

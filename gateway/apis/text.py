@@ -186,7 +186,7 @@ class TextAnswer(Answer, ABC):
         self._pieces.clear()
         super().restart()
         self._begin(max_tokens=None)
-        if self.delivered:
+        if self.delivered and seen_chars:
             self._replay_ids, self._replay_chars = seen_ids, seen_chars
 
     def upstream(self) -> Upstream:

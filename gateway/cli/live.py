@@ -36,6 +36,6 @@ async def _examine(member: Member) -> Json:
         return report | {"problem": f"unreachable: {error}"}
     finally:
         await client.close()
-    unsafe = member.shared and not findings.verdict.isolates
+    unsafe = len(member.audience) > 1 and not findings.verdict.isolates
     problem = findings.verdict.explanation if unsafe else None
     return report | {"abilities": abilities(findings), "problem": problem}

@@ -1,6 +1,7 @@
 """Building blocks shared by the sections of the configuration."""
 
 import os
+import re
 from contextvars import ContextVar
 from enum import StrEnum
 from pathlib import Path
@@ -22,13 +23,19 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _check_name(name: str) -> str:
+    """Names appear in URLs and metric labels."""
+    if not re.fullmatch(r"\w[\w.@-]{0,99}", name):
+        raise ValueError("a name has up to 100 letters, digits and `_.@-`, and no spaces")
+    return name
+
+
 AnyCase = BeforeValidator(_lower)
 LocalPath = Annotated[Path, AfterValidator(resolve)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]
-# Names appear in URLs, metric labels and folder names.
-Name = Annotated[str, Field(pattern=r"^\w[\w.@-]*$", max_length=100)]
+Name = Annotated[str, AfterValidator(_check_name)]
 
 
 class Lane(StrEnum):

@@ -159,11 +159,19 @@ class Config(BaseSettings):
         """Where a tenant's prompts may be cached: its own cache, and any that it shares."""
         return list(dict.fromkeys((f"tenant:{tenant}", self.cache_group(tenant))))
 
+    def audience(self, model: str) -> frozenset[str]:
+        """The cache groups that may use a model. One that is split by user counts twice."""
+        groups = set()
+        for name, tenant in self.tenants.items():
+            if tenant.may_use(model) and not tenant.disabled:
+                groups.add(self.cache_group(name))
+                if any(key.user_header for key in tenant.keys):
+                    groups.add(f"users:{name}")
+        return frozenset(groups)
+
     def is_shared(self, model: str) -> bool:
         """Whether this model's engines serve callers who must not sense each other's prompts."""
-        users = {n: t for n, t in self.tenants.items() if t.may_use(model) and not t.disabled}
-        per_user = any(key.user_header for tenant in users.values() for key in tenant.keys)
-        return per_user or len({self.cache_group(name) for name in users}) > 1
+        return len(self.audience(model)) > 1
 
 
 def _overlay(defaults: Any, own: Any) -> Any:

@@ -54,7 +54,6 @@ class Engine:
         self.config = plan.engine if plan else config
         self.name = config.name
         self.plan = plan
-        self.shared = True  # whether it must isolate
         self.draining = False
         self.problem = "it is starting"
         self.hung = self.leaking = False
@@ -67,6 +66,8 @@ class Engine:
         self._owner, self._report = owner, report
         self._access = access
         self._outdated = False
+        self._audience: frozenset[str] = frozenset()
+        self._earlier_audience: frozenset[str] = frozenset()  # whose prompts it may still hold
         self._can_abort = True
         self._aborted_at = -math.inf
         self._suspected = asyncio.Event()
@@ -77,7 +78,8 @@ class Engine:
             return self._phase
         if self._suspected.is_set() or self._outdated:
             return State.TESTING
-        if self.shared and self.findings and not self.findings.verdict.isolates:
+        shared = len(self._audience | self._earlier_audience) > 1
+        if shared and self.findings and not self.findings.verdict.isolates:
             return State.UNISOLATED
         return State.DRAINING if self.draining or (self.leaking and self.plan) else State.SERVING
 
@@ -101,6 +103,12 @@ class Engine:
         if self.state is State.UNISOLATED and self.findings:
             return self.findings.verdict.explanation
         return self.problem if self.state in (State.DOWN, State.STARTING) else None
+
+    def open_to(self, audience: frozenset[str]) -> None:
+        """Set the cache groups that may use it. If it cannot isolate, it serves one per run."""
+        if self.link and self.state is not State.UNISOLATED:
+            self._earlier_audience |= self._audience
+        self._audience = audience
 
     def suspect(self) -> None:
         """A call has failed. The engine gets no more until it has been looked at."""
@@ -181,6 +189,8 @@ class Engine:
         self.findings = replace(findings, can_abort=findings.can_abort and self._can_abort)
         link = Link(client, self.name, self.findings, self.config.hang_timeout_s)
         await link.read()
+        if self._last_link and self._last_link.vitals.restarted(link.vitals.readings):
+            self._earlier_audience = frozenset()
         self.link = self._last_link = link
         self.hung = self.leaking = False
         self.problem = ""

@@ -39,7 +39,9 @@ def next_call(ledger: Ledger, job: Job) -> Reservation:
     background = job.lane is Lane.BACKGROUND
     draft.paced = background or job.warm_on is ledger
     most_chunks = 1 if draft.paced else LONG_PROMPT_CHUNKS
-    if job.sliceable and ledger.shape.prefix_caching and draft.chunks > most_chunks:
+    shape = ledger.shape
+    sliceable = job.sliceable and shape.prefix_caching
+    if sliceable and shape.chunks(job.prompt_tokens, cached_tokens) > most_chunks:
         draft = ledger.draft_slice(job, cached_tokens)
         draft.paced = True
     draft.cached_tokens = cached_tokens

@@ -28,7 +28,7 @@ class Member:
 
     config: EngineConfig
     access: Access
-    shared: bool
+    audience: frozenset[str]
     plan: LaunchPlan | None = None
 
 
@@ -140,7 +140,7 @@ class Fleet:
                 self._retire(engine)
         for name, member in wanted.items():
             engine = self.engines.get(name) or self._add(member)
-            engine.shared = member.shared
+            engine.open_to(member.audience)
             if not member.plan:
                 engine.reconfigure(member.config, member.access)
         for pool in self.pools.values():

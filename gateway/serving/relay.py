@@ -112,7 +112,7 @@ class Relay:
         pooling = answer.call.task != "generate"
         self._heard(reservation, observed=pooling)
         reservation.generated = answer.generated
-        if answer.engine_ttft_s is not None and not pooling:
+        if answer.engine_ttft_s is not None and answer.call.prompts == 1:
             self._tally.first_token(sent_at + answer.engine_ttft_s)
 
     async def _relay_stream(self, reservation: Reservation, content: aiohttp.StreamReader) -> None:

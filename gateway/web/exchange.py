@@ -81,6 +81,8 @@ class Exchange(Client):
         except TimeoutError:
             limit_s = self._server.body_timeout_s
             raise GatewayError(Outcome.SLOW_REQUEST, f"The body took over {limit_s:g} s.") from None
+        # A large body pauses the socket, and a paused socket would hide a hang-up.
+        Connection.of(self._scope).flow.resume_reading()
         return b"".join(parts)
 
     async def reply(self, status: int, body: bytes) -> None:

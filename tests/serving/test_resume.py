@@ -179,6 +179,13 @@ async def test_a_long_prompt_is_prefilled_in_slices_that_the_client_never_sees(s
             assert site.sim.model.totals.finished["abort"] == 0
 
 
+async def test_several_answers_to_one_long_prompt_share_its_slices():
+    async with simulated() as site:
+        reply = await site.chat(words(500), n=3, headers=BACKGROUND)
+        assert len(reply.json()["choices"]) == 3
+        assert len(site.sim.requests) == 5  # the count, three slices and the request
+
+
 async def test_heartbeats_keep_a_yielded_stream_alive():
     async with simulated(server={"heartbeat_s": 0.02}) as site:
         async with full_of_background(site, **STREAM) as calls:

@@ -61,6 +61,17 @@ async def test_queued_bytes_are_bounded_for_each_tenant():
         assert (await site.chat(padding=" " * 200_000, name="globex")).status_code == 200
 
 
+@pytest.mark.parametrize("padding", [0, 100_000, 3_000_000])
+async def test_a_hang_up_is_seen_after_a_body_of_any_size(padding):
+    async with simulated(spec(step_s=0.2)) as site:
+        body = {"model": "m", "messages": say("hi"), "ignore_eos": True, "x": " " * padding}
+        async with connect(site) as (_, writer):
+            text = json.dumps(body)
+            writer.write(HEAD + f"content-length: {len(text)}\r\n\r\n{text}".encode())
+            await until(lambda: site.sim.model.gauges.decoding)
+        await until(lambda: site.sim.model.totals.finished["abort"])
+
+
 async def test_a_client_that_stops_reading_is_dropped():
     roomy = spec(max_model_len=131072, max_batch_size=1, step_s=0)
     async with simulated(roomy, server={"write_timeout_s": 0.2}) as site:

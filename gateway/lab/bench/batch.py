@@ -1,14 +1,9 @@
-"""What a batch of the largest size, and a year of usage, cost the gateway and its other callers.
-
-python -m gateway.lab.bench.batch [whole] [paced] [usage]
-"""
+"""What the largest batch, and a year of usage, cost the gateway and its other callers."""
 
 import asyncio
-import json
 import random
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -24,6 +19,7 @@ import orjson
 from gateway.apis.wire import Json
 from gateway.lab import processes
 from gateway.lab.processes import GatewayServer
+from gateway.lab.report import Cell, Report, Table
 from gateway.simulator.model import EngineSpec
 from gateway.store import usage
 from gateway.store.database import Database
@@ -239,12 +235,18 @@ def _fill_year(state_dir: Path, tenants: Sequence[str]) -> None:
             database.call(usage.add, {(day, tenant, "sim"): counts for tenant in tenants})
 
 
-PARTS = {"whole": whole, "paced": paced, "usage": year_of_usage}
+def run() -> Report:
+    parts = {"The largest batch": whole, "Beside chats": paced, "A year of usage": year_of_usage}
+    tables = [
+        Table(title, ("Measure", "Value"), list(_rows(asyncio.run(measure()))))
+        for title, measure in parts.items()
+    ]
+    return Report("batch", tables)
 
 
-def run(parts: Sequence[str] = tuple(PARTS)) -> dict[str, Any]:
-    return {name: asyncio.run(PARTS[name]()) for name in parts}
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(sys.argv[1:] or tuple(PARTS)), indent=2))
+def _rows(found: Json, prefix: str = "") -> Iterator[list[Cell]]:
+    for name, value in found.items():
+        if isinstance(value, dict):
+            yield from _rows(value, f"{prefix}{name}: ")
+        else:
+            yield [prefix + name, value if isinstance(value, int | float) else str(value)]
