@@ -10,8 +10,9 @@ baseline: {prefix_caching: false}
 change: {prefix_caching: true}
 
 repeats: 3
-generation: {max_tokens: 40, temperature: 0}
+return_to_baseline: false  # saves an engine start
+generation: {max_tokens: 32, temperature: 0}
 traffic:
-  - {tenant: acme, count: 3, words: [260, 300]}
-  - {tenant: globex, count: 1, words: [70, 90], language: ro}
+  - {tenant: acme, count: 2, words: [260, 300]}
+  - {tenant: globex, count: 1, words: [40, 60], language: ro}
   - {tenant: globex, count: 1, words: [30, 50], lane: background, repeated: false}

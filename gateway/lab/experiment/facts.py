@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from gateway.config.fields import Section
 
@@ -24,6 +24,11 @@ class Facts(Section):
     identifiers: list[Annotated[str, Field(min_length=1)]] = []
     sums: list[Annotated[str, Field(pattern=r"\d")]] = []
     dates: list[date] = []
+
+    @field_validator("dates", mode="before")
+    @classmethod
+    def _read_dates(cls, values: Any) -> Any:
+        return [_read_date(each) for each in values] if isinstance(values, list) else values
 
     @classmethod
     def found_in(cls, text: str) -> "Facts":
@@ -59,6 +64,12 @@ def _dates_in(text: str) -> Iterator[date]:
     for groups in _DATE.findall(text):
         with suppress(ValueError):
             yield date(*map(int, groups[:3] if groups[0] else groups[:2:-1]))
+
+
+def _read_date(value: object) -> date:
+    if found := next(_dates_in(str(value)), None):
+        return found
+    raise ValueError("write each as YYYY-MM-DD or DD.MM.YYYY")
 
 
 def _spellings(when: date, months: Sequence[str]) -> str:

@@ -110,7 +110,7 @@ class Experiment:
             notify(doing, len(self._runs), 4 * self.sheet.repeats)
 
         try:
-            for arm, repeats in schedule(self.arms, self.sheet.repeats):
+            for arm, repeats in schedule(self.arms, self.sheet):
                 with open_stand(arm, self.script.tenants) as stand:
                     stand.wait_until_serving(deadline, progress)
                     self._described[arm.name] |= stand.describe()
@@ -118,6 +118,8 @@ class Experiment:
                         return stopped
         except TimeoutError:
             return Decision("inconclusive", "Stopped: it ran past `stop.max_duration_s`.")
+        except KeyboardInterrupt:  # the runs so far may have taken hours
+            return Decision("inconclusive", "Stopped: it was interrupted.")
         except (StoppedError, StartError, httpx.HTTPError) as error:
             return Decision("inconclusive", f"Stopped: {error}")
         return None
@@ -139,10 +141,12 @@ class Experiment:
         return None
 
 
-def schedule(arms: Sequence[Arm], repeats: int) -> list[tuple[Arm, range]]:
-    """The baseline goes before and after the change, so that a steady drift favours neither."""
-    half = (repeats + 1) // 2
-    return [(arms[0], range(half)), (arms[1], range(repeats)), (arms[0], range(half, repeats))]
+def schedule(arms: Sequence[Arm], sheet: Worksheet) -> list[tuple[Arm, range]]:
+    """With the baseline before and after the change, a steady drift favours neither."""
+    repeats, half = range(sheet.repeats), (sheet.repeats + 1) // 2
+    if not sheet.return_to_baseline:
+        return [(arm, repeats) for arm in arms]
+    return [(arms[0], repeats[:half]), (arms[1], repeats), (arms[0], repeats[half:])]
 
 
 def _describe(arm: Arm, setting: str) -> dict[str, Any]:

@@ -100,6 +100,7 @@ class Worksheet(Section):
     generation: Generation = Generation()
     traffic: Annotated[list[Source], Field(min_length=1)]
     repeats: Annotated[int, Field(ge=2, le=100)] = 5
+    return_to_baseline: bool = True  # at the cost of a third engine start
     seed: int = 0
 
     @field_validator("change")

@@ -135,7 +135,7 @@ def _forecast(
         ranking=trial.rank(configured, kinds, question.cards),
         host_cache=host_cache.advise(arrivals, configured, token_bytes, has_prefixes),
         logged_ttft_s=_logged_ttft(replays_log) if replays_log else {},
-        notes=_log_notes(replays_log) if replays_log else [],
+        notes=[*_tenant_notes(config, arrivals), *(_log_notes(log) if log else ())],
     )
 
 
@@ -196,6 +196,12 @@ def _logged_ttft(log: RequestLog) -> dict[Lane, dict[str, float]]:
         for lane in Lane
         if (own := [each.ttft_s for each in completed if each.lane is lane and each.ttft_s])
     }
+
+
+def _tenant_notes(config: Config, arrivals: Sequence[Arrival]) -> list[str]:
+    unknown = sorted({arrival.tenant for arrival in arrivals} - config.tenants.keys())
+    listed = ", ".join(unknown[:10]) + (" and others" if unknown[10:] else "")
+    return [f"Not in the configuration, so given a tenant's defaults: {listed}."] if unknown else []
 
 
 def _log_notes(log: RequestLog) -> list[str]:
