@@ -60,6 +60,13 @@ class Ledger:
     def reserved_blocks(self) -> int:
         return capacity.blocks_needed(self.shape, list(self.running))
 
+    @property
+    def fullness(self) -> float:
+        """Roughly, and cheaply: volume is taken to be the blocks reserved."""
+        shape = self.shape
+        room = min(self.total_blocks, shape.blocks_for(shape.volume) or self.total_blocks)
+        return max(self.seats / shape.seats, self._most_blocks / (room or 1))
+
     def take_peak_seats(self) -> int:
         """The most seats in use since this was last asked."""
         peak, self._peak_seats = self._peak_seats, self.seats

@@ -15,6 +15,7 @@ MAX_WARMING = 4
 HEADROOM_STEPS = 400
 # Prefill that a better placement would have saved also delays everyone else on that engine.
 RECOMPUTE_WEIGHT = 3
+SHORTLIST = 3
 
 
 def needs_token_ids(shape: Shape, job: Job, pooled: bool) -> bool:
@@ -107,9 +108,31 @@ def lacks_headroom(draft: Reservation, typical: Job, now: float) -> Wait | None:
     return ledger.shortage(draft, ledger.draft(typical, 0))
 
 
-def place(job: Job, ledgers: Sequence[Ledger], now: float) -> Reservation | None:
+def shortlist(ledgers: Sequence[Ledger], lane: Lane) -> Sequence[Ledger]:
+    """The engines worth weighing: in a large pool, the least busy few of each context length."""
+    if len(ledgers) <= SHORTLIST:
+        return ledgers
+    by_context: dict[int, list[Ledger]] = {}
+    for ledger in ledgers:
+        by_context.setdefault(ledger.shape.context, []).append(ledger)
+    chosen: list[Ledger] = []
+    for alike in by_context.values():
+        roomy = [each for each in alike if each.seats < each.shape.seats]
+        if not roomy and lane is Lane.INTERACTIVE:
+            roomy = [each for each in alike if len(each.running) > len(each.interactive)]
+        roomy.sort(key=lambda each: each.prefill_chunks + each.fullness)
+        chosen += roomy[:SHORTLIST] or alike[:1]
+    return chosen
+
+
+def place(
+    job: Job, ledgers: Sequence[Ledger], least_busy: Sequence[Ledger], now: float
+) -> Reservation | None:
     """The job's next call, on the engine where its first token should come soonest."""
-    able = [ledger for ledger in ledgers if ledger.can_hold(job)]
+    if least_busy is not ledgers and job.digests:
+        least_busy = [*least_busy, max(ledgers, key=lambda each: each.cached_tokens(job))]
+    able = [ledger for ledger in least_busy if ledger.can_hold(job)]
+    able = able or [ledger for ledger in ledgers if ledger.can_hold(job)]
     if len(able) < 2:
         return next_call(able[0], job) if able else None
     # An estimate may be low, so it is trusted to a short engine only with room to spare.

@@ -16,6 +16,8 @@ LOOK_AT_TENANTS = 3
 LOOK_AT_JOBS = 4
 # A request short of room may be passed this often. Then the line holds until it fits.
 MAX_OVERTAKEN = {Lane.INTERACTIVE: 4, Lane.BACKGROUND: 16}
+# Background work claims its share once it is owed this much, so a burst of chats is not split.
+DEBT_CHUNKS = 4
 
 # Engines kept for a job that is ahead in line, and what that job waits for.
 Held = dict[Ledger, Wait]
@@ -153,10 +155,11 @@ class Scheduler:
             return
         head = queue.head(LOOK_AT_TENANTS, LOOK_AT_JOBS)
         warming = [job for each in self.ledgers for job in each.warming if job in queue]
+        least_busy = policy.shortlist(self.ledgers, lane)
         for job in dict.fromkeys(head + warming):
-            if len(held) == len(self.ledgers):
+            if held and all(ledger in held for ledger in least_busy):
                 return
-            if draft := policy.place(job, self.ledgers, now):
+            if draft := policy.place(job, self.ledgers, least_busy, now):
                 yield draft
                 continue
             queue.remove(job)
@@ -275,7 +278,7 @@ class Scheduler:
             self._owed_s = 0
 
     def _background_is_owed(self) -> bool:
-        if self._owed_s < self.ledgers[0].timing.chunk_s:
+        if self._owed_s < DEBT_CHUNKS * self.ledgers[0].timing.chunk_s:
             return False
         running = (each for ledger in self.ledgers for each in ledger.running)
         share = sum(e.ledger.share_of(e) for e in running if e.job.lane is Lane.BACKGROUND)

@@ -73,7 +73,7 @@ def assert_idle(replay):
 
 
 @settings(max_examples=120)
-@given(st.sampled_from(ENGINES), st.integers(1, 3), st.integers(0, 2), st.integers())
+@given(st.sampled_from(ENGINES), st.sampled_from([1, 2, 3, 10]), st.integers(0, 2), st.integers())
 def test_every_request_ends_once_within_capacity_and_unchanged(spec, engines, crashes, seed):
     draws = random.Random(seed)
     arrivals = list(random_arrivals(draws, 30))
@@ -242,6 +242,15 @@ def test_a_pool_keeps_most_of_one_endless_caches_reuse_and_spreads_the_load():
     )
     served = [machine.model.totals.output_tokens for machine in pool.machines]
     assert min(served) >= 0.2 * sum(served), served
+
+
+def test_a_large_pool_uses_every_engine_and_still_finds_the_cache():
+    pool = Replay([EXTRACTION.spec] * 20, PATIENT)
+    pool.run(generate([documents(400, (500, 1000), (50, 100))]))
+    served = [machine.model.totals.output_tokens for machine in pool.machines]
+    assert min(served) >= 0.7 * max(served)
+    results = Replay([EXTRACTION.spec] * 20, PATIENT).run(conversations(20, 4))
+    assert sum(each.cached_tokens >= 256 for each in results) >= 0.9 * 20 * 3
 
 
 def test_short_requests_leave_the_long_engine_to_long_ones():

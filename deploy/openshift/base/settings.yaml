@@ -7,8 +7,8 @@ server:
 tenant_defaults:
   limits:
     # A chat without max_tokens reserves the whole context, and 15 of those fill the retrieval
-    # engine. With that overlay, uncomment this.
-    # interactive: {default_max_tokens: 2048}
+    # engine.
+    interactive: {default_max_tokens: 2048}
 
 tenants:
   acme:

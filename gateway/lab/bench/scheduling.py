@@ -134,9 +134,9 @@ def _reuse() -> Iterator[list[Cell]]:
 
 
 def _decision_time() -> Iterator[list[Cell]]:
-    for engines in (1, 64):
+    for engines in (1, 8, 64):
         yield [
-            f"A decision with 10,000 waiting, {engines} engines, us",
+            f"A decision with 10,000 waiting, pool of {engines}, us",
             _time_decisions(engines),
             None,
         ]
