@@ -11,7 +11,7 @@ from gateway.tenants.tenants import Tenants
 
 MAX_BYTES = 64 * MIB
 MAX_ROWS = 4096
-# Rows beyond the seats are ready when one frees, and give the scheduler lengths to choose from.
+# Rows beyond the seats are ready when one frees, and can be prefilled ahead.
 ROWS_PER_SEAT = 2
 SPARE_ROWS = 8
 
@@ -57,7 +57,7 @@ class Window:
         pool = self._fleet.pools.get(model or "")
         engines = pool.engines if pool else self._fleet.engines.values()
         rows = ROWS_PER_SEAT * sum(each.config.max_batch_size for each in engines) + SPARE_ROWS
-        # Rows over this limit would only poll for their quota.
+        # Rows over this limit would only wait for their quota.
         settings = self._tenants.config.tenants.get(tenant)
         return min(rows, (settings and settings.limits.background.max_concurrent_requests) or rows)
 

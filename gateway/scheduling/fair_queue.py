@@ -5,7 +5,7 @@ These are virtual token counters (Sheng et al., OSDI 2024), counted in seconds o
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from itertools import islice
+from itertools import count, islice, takewhile
 
 from gateway.scheduling.job import Job
 
@@ -17,6 +17,7 @@ class FairQueue:
         self._order: list[tuple[float, str]] = []
         self._floor = 0.0
         self._length = 0
+        self._numbers = count(1)
 
     def __len__(self) -> int:
         return self._length
@@ -25,7 +26,7 @@ class FairQueue:
         return job in self._waiting.get(job.tenant, ())
 
     def push(self, job: Job) -> None:
-        """Work that has begun goes back to the front of its tenant's line."""
+        """Work that has begun goes back to the front of its tenant's line, oldest first."""
         line = self._waiting.get(job.tenant)
         if line is None:
             line = self._waiting[job.tenant] = OrderedDict()
@@ -33,8 +34,11 @@ class FairQueue:
             floor = self._order[0][0] if self._order else self._floor
             service = self._service[job.tenant] = max(self._service.get(job.tenant, 0), floor)
             insort(self._order, (service, job.tenant))
+        job.number = job.number or next(self._numbers)
+        begun = [job, *takewhile(lambda each: each.started, line)] if job.started else []
         line[job] = None
-        line.move_to_end(job, last=not job.started)
+        for each in sorted(begun, key=lambda each: each.number, reverse=True):
+            line.move_to_end(each, last=False)
         self._length += 1
 
     def remove(self, job: Job) -> None:

@@ -50,6 +50,7 @@ class Job:
     earlier_tokens: int = 0  # output of earlier attempts, now counted in `prompt_tokens`
 
     started: bool = False
+    number: int = 0  # in order of arrival
     waited_for: Wait | None = None
     overtaken: int = 0
     aborts: int = 0

@@ -37,7 +37,8 @@ class Ledger:
         self.foreign = ForeignLoad()
         self.timing = Timing()
         self.steps = StepClock(self.timing, rotates=shape.spyre)
-        self.prefixes = PrefixIndex((shape.blocks + shape.host_blocks) * shape.block_tokens)
+        # A host cache holds copies of what the device has.
+        self.prefixes = PrefixIndex(max(shape.blocks, shape.host_blocks) * shape.block_tokens)
         self.lengths = {lane: OutputLengths() for lane in Lane}
 
         self.running: dict[Reservation, None] = {}  # a set that keeps its order

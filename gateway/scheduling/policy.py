@@ -1,5 +1,6 @@
 """What a waiting request may do on one engine now, and which engine suits it."""
 
+import math
 from collections.abc import Sequence
 
 from gateway.config.fields import Lane
@@ -142,7 +143,15 @@ def place(
         needed = longest  # a short engine would cut an open-ended answer short
     able = [ledger for ledger in able if ledger.shape.context >= min(needed, longest)]
     shortest = min(ledger.shape.context for ledger in able)
-    return next_call(min(able, key=lambda ledger: _delay_s(ledger, job, shortest, now)), job)
+    delays = {ledger: _delay_s(ledger, job, shortest, now) for ledger in able}
+    best, best_s = able[0], math.inf
+    # A shortage is dear to find and only adds delay, so it is sought only where it could matter.
+    for ledger in sorted(able, key=delays.__getitem__):
+        if delays[ledger] >= best_s:
+            break
+        if (delay_s := delays[ledger] + _room_wait_s(ledger, job)) < best_s:
+            best, best_s = ledger, delay_s
+    return next_call(best, job)
 
 
 def _delay_s(ledger: Ledger, job: Job, shortest_context: int, now: float) -> float:
@@ -155,7 +164,12 @@ def _delay_s(ledger: Ledger, job: Job, shortest_context: int, now: float) -> flo
         delay_s += timing.chunk_s * 2  # keep the long engine for the prompts that need it
     if job.lane is Lane.BACKGROUND and ledger.interactive:
         delay_s += max(0, ledger.paced_until - now)
-    if shape.rules is not Rules.POOLING and ledger.shortage(ledger.draft(job, cached_tokens)):
-        steps = min([each.expected_tokens - each.generated for each in ledger.running], default=64)
-        delay_s += timing.chunk_s + steps * timing.step_s
     return delay_s
+
+
+def _room_wait_s(ledger: Ledger, job: Job) -> float:
+    full = ledger.seats >= ledger.shape.seats
+    if not (full or ledger.shortage(ledger.draft(job, 0))):
+        return 0
+    steps = min([each.expected_tokens - each.generated for each in ledger.running], default=64)
+    return ledger.timing.chunk_s + steps * ledger.timing.step_s

@@ -153,6 +153,11 @@ class Scheduler:
         queue = self._queues[lane]
         if not queue:
             return
+        if lane is Lane.BACKGROUND:  # most often every slot is taken, and no job need be weighed
+            held |= {each: Wait.PREFILL for each in self.ledgers if each.prefill_chunks >= 1}
+            if len(held) == len(self.ledgers):
+                self._last_wait[lane] = next(iter(held.values()))
+                return
         head = queue.head(LOOK_AT_TENANTS, LOOK_AT_JOBS)
         warming = [job for each in self.ledgers for job in each.warming if job in queue]
         least_busy = policy.shortlist(self.ledgers, lane)

@@ -5,6 +5,7 @@ import logging
 import time
 import traceback
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from gateway.apis import wire
 from gateway.apis.call import Answer, Call
@@ -24,9 +25,12 @@ from gateway.telemetry.record import Record
 from gateway.tenants.keys import Caller
 from gateway.tenants.tenants import Tenants
 
-# A body this large is hashed off the event loop.
+# A body this large is parsed and hashed off the event loop.
 LARGE_BODY_BYTES = 1 << 20
 MAX_USER_CHARS = 256
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Pipeline:
@@ -98,14 +102,12 @@ class Pipeline:
         """Parse the body, find its model, and bind it to the caller's cache."""
         path, server = request.client.path, self._tenants.config.server
         body = await request.client.read(place.count_bytes)
-        call = ROUTES[path](path, wire.parse_body(body))
+        run = asyncio.to_thread if len(body) > LARGE_BODY_BYTES else _at_once
+        call = await run(ROUTES[path], path, await run(wire.parse_body, body))
         pool = self._fleet.route(call, caller, self._tenants.settings(caller.tenant))
         request.record.model = pool.model
         salt = self._tenants.salt(caller, call.client_salt)
-        if len(body) > LARGE_BODY_BYTES:
-            await asyncio.to_thread(call.seal, salt, request.id, server)
-        else:
-            call.seal(salt, request.id, server)
+        await run(call.seal, salt, request.id, server)
         return call, pool, salt
 
     def _describe(self, request: Request, answer: Answer, caller: Caller) -> Job:
@@ -136,6 +138,10 @@ class Pipeline:
         for request in doomed:
             request.cancel(reason)
         return len(doomed)
+
+
+async def _at_once(work: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> _T:
+    return work(*args, **options)
 
 
 def internal_error(error: Exception, request_id: str) -> GatewayError:

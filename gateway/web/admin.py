@@ -3,9 +3,10 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, ProcessCollector, generate_latest
 
 from gateway.apis.wire import Json
@@ -59,12 +60,14 @@ def probe_routes(pipeline: Pipeline, fleet: Fleet, metrics: RequestMetrics) -> A
     @router.get("/metrics")
     async def scrape() -> Response:
         snapshot = Snapshot(fleet.engines.values(), fleet.schedulers, time.monotonic())
-        page = bytearray(generate_latest(process))
-        page += await asyncio.to_thread(generate_latest, snapshot)
-        for piece in metrics.page():
-            page += piece
-            await asyncio.sleep(0)  # a large site's page must not stall the streams
-        return Response(memoryview(page), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+        async def page() -> AsyncIterator[bytes]:
+            yield generate_latest(process) + await asyncio.to_thread(generate_latest, snapshot)
+            for piece in metrics.page():
+                yield piece
+                await asyncio.sleep(0)  # a large site's page must not stall the streams
+
+        return StreamingResponse(page(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
 

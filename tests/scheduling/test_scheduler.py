@@ -166,6 +166,13 @@ def test_tenants_are_served_in_proportion_to_their_shares():
     assert sum(job.tenant == "a" for job in jobs) == 60
 
 
+def test_work_that_has_yielded_is_not_passed_by_newer_work():
+    chat = Traffic(count=1, start_s=25, prompt_tokens=(50, 50), output_tokens=(10, 10))
+    results = Replay([SMALL], PATIENT).run(generate([documents(20, (500, 600), (300, 300)), chat]))
+    (place,) = [n for n, each in enumerate(results) if each.yields]
+    assert place <= 4
+
+
 def test_background_keeps_its_share_under_endless_interactive_load():
     sizes = {"prompt_tokens": (300, 400), "output_tokens": (50, 50)}
     mix = [Traffic(count=900, **sizes), Traffic(count=900, lane="background", tenant="b", **sizes)]

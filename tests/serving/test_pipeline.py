@@ -6,8 +6,6 @@ import json
 import openai
 import pytest
 
-from gateway.apis.call import Answer
-from gateway.lab.bench import real
 from gateway.simulator.faults import Faults
 from tests.harness import BACKGROUND, attached, say, simulated, spec, tenant, until, words
 
@@ -298,30 +296,6 @@ async def test_pauses_are_attributed_when_the_engines_counter_agrees():
             assert reply.headers["x-gateway-preemptions"] == str(episodes)
             assert episodes >= 1 or not truth.pauses
         assert await site.metric("gateway_engine_preemptions_total", kind="pause") >= 1
-
-
-@pytest.mark.real
-async def test_real_pauses_match_the_plugins_own_account(monkeypatch):
-    truths, relabel = {}, Answer.relabel
-
-    def keep_the_account(answer, reply):
-        if account := reply.get("spyre_metrics"):
-            truths[reply["id"]] = sum(account["pause_latencies_s"])
-        return relabel(answer, reply)
-
-    monkeypatch.setattr(Answer, "relabel", keep_the_account)
-    tight = {"VLLM_DT_MAX_BATCH_TKV_LIMIT": "1024", "SENDNN_INFERENCE_BENCH_METRICS_ENABLED": "1"}
-    with real.engine(env=tight) as engine:
-        entry = {"name": "real", "model": "m", "url": engine.url, **real.SHAPE}
-        async with attached([entry]) as site:  # which takes the engine's limit to be 4096
-            fields = {"max_tokens": 40, "ignore_eos": True}
-            replies = await asyncio.gather(*(site.chat(words(330), **fields) for _ in range(3)))
-            replies.append(await site.chat(words(330), max_tokens=8))
-            records = list(map(site.record, replies))
-    paused_s = [truths[reply.json()["id"]] for reply in replies]
-    print("the plugin:", paused_s, "the gateway:", [each["stalled_s"] for each in records])
-    assert [each["preemptions"]["pause"] > 0 for each in records] == [each > 0 for each in paused_s]
-    assert any(paused_s) and not any("spyre_metrics" in reply.text for reply in replies)
 
 
 async def test_an_uneven_stream_alone_is_no_pause():

@@ -14,6 +14,7 @@ from gateway.config.fields import Lane
 from gateway.config.load import load_config
 from gateway.engines.launch import find_vllm
 from gateway.lab import load, processes
+from gateway.lab.bench import real
 from gateway.lab.plan.planner import Question, make_plan
 from gateway.lab.plan.ranking import Goal, Trial
 from gateway.lab.plan.split import Policy, Speed, Unit, name_of
@@ -25,8 +26,6 @@ from gateway.simulator.model import EngineSpec
 
 DAY_S = 86_400
 REQUESTS = 100_000
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL_SHAPE = {"max_model_len": 1024, "max_batch_size": 4, "chunk_tokens": 128}
 
 _BULK: dict[str, Any] = {"tenant": "globex", "lane": Lane.BACKGROUND}
 _SHORT = shape_of(EngineSpec(max_model_len=3072, max_batch_size=16))
@@ -43,7 +42,7 @@ SPLITS = (
 
 
 def run(engine_url: str | None = None, notify: Notify = silent) -> Report:
-    """`engine_url` names a running engine of `REAL_SHAPE`. Without it, one is started."""
+    """`engine_url` names a running engine of `real.SHAPE`. Without it, one is started."""
     return Report("Planning", [replay_speed(notify), calibration(engine_url, notify)])
 
 
@@ -97,10 +96,10 @@ def _traffic(
 
 
 def _settings(engine_url: str | None) -> dict[str, Any]:
-    launch = {"model_path": REAL_MODEL, "cpu": True, "port": processes.free_port()}
+    launch = {"model_path": real.MODEL, "cpu": True, "port": processes.free_port()}
     where = {"url": engine_url} if engine_url else {"launch": launch}
     return {
-        "engines": [{"name": "real", "model": "real", **REAL_SHAPE, **where}],
+        "engines": [{"name": "real", "model": "real", **real.SHAPE, **where}],
         "telemetry": {"log_prefix_digests": True},
     }
 
@@ -142,7 +141,7 @@ def _compare(config_file: Path, first: Path, second: Path) -> Table:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure `plan`.")
     parser.add_argument("--only", choices=["speed", "calibration"])
-    parser.add_argument("--engine-url", help=f"a running {REAL_MODEL}; by default one is started")
+    parser.add_argument("--engine-url", help=f"a running {real.MODEL}; by default one is started")
     parser.add_argument("--requests", type=int, default=REQUESTS, help="to replay on each split")
     options = parser.parse_args()
     with showing_progress() as notify:

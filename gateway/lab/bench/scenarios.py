@@ -87,7 +87,7 @@ MIXED = Scenario(
 REAL = Scenario(
     "1024/4",
     EngineSpec(max_model_len=1024, max_batch_size=4, chunk_tokens=128),
-    documents(20, (500, 800), (50, 150)),
+    documents(10, (500, 800), (10, 30)),
     Traffic(count=100, per_s=0.2, prompt_tokens=(20, 80), output_tokens=(8, 20)),
     smg_reserved=(1,),
 )
