@@ -65,7 +65,7 @@ class Caller:
     def __init__(self, session: aiohttp.ClientSession, server: Server) -> None:
         self.requests = self.tokens = self.streams = 0
         self._session, self._url = session, f"{server.url}/v1/chat/completions"
-        key = server.keys["acme"] if isinstance(server, processes.GatewayServer) else "none"
+        key = server.keys["acme"] if isinstance(server, processes.GatewayServer) else peers.KEY
         self._headers = {"content-type": "application/json", "authorization": f"Bearer {key}"}
 
     def _post(self, **fields: object) -> "aiohttp.client._RequestContextManager":

@@ -11,8 +11,10 @@ from pathlib import Path
 import httpx
 
 from gateway.lab.processes import Server, StartError, free_port, server
+from gateway.tenants.keys import new_key
 
 _HOME = Path(sys.prefix, "peers")  # where `make bench` installs them
+KEY = new_key()  # LiteLLM will not start without one
 _LOOPBACK = ("--host", "127.0.0.1", "--prometheus-host", "127.0.0.1")
 
 
@@ -66,7 +68,9 @@ def litellm(engine_url: str, model: str) -> Iterator[Server]:
         file.flush()
         program = _HOME / "litellm/bin/litellm"
         command = [program, "--config", file.name, "--host", "127.0.0.1", "--port", port]
-        with server(command, port, offline, probe="/health/liveliness") as running:
+        with server(
+            command, port, offline | {"LITELLM_MASTER_KEY": KEY}, probe="/health/liveliness"
+        ) as running:
             yield running
 
 
