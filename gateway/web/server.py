@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 import uvicorn
+from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp
 
 from gateway.config.schema import Server, Tls
@@ -60,6 +61,8 @@ async def listen(
         ssl_certfile=tls.cert_file if tls else None,
         ssl_keyfile=tls.key_file if tls else None,
     )
+    # Starlette's first streamed reply would otherwise stall every stream to import its backend.
+    await run_in_threadpool(config.load)
     port, listener = Port(config), _bind(host, number)
     port.number = listener.getsockname()[1]
     serving = asyncio.create_task(port.serve([listener]))
