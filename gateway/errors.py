@@ -74,5 +74,10 @@ def invalid(message: str, param: str | None = None) -> GatewayError:
     return GatewayError(Outcome.INVALID, message, param=param)
 
 
+def release_frames(error: BaseException) -> None:
+    """A traceback ties its frames, and so the request's body, into a cycle that outlives it."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
 class ConfigError(Exception):
     """Settings, or files they name, that the gateway cannot run with."""

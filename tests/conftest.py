@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from gateway.engines.launch import find_vllm
 from gateway.lab.bench import real
+from tests.harness import attached, simulated
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -41,6 +42,20 @@ def quick_polls(monkeypatch):
     monkeypatch.setattr("gateway.engines.engine.KNOCK_S", 0.02)
     monkeypatch.setattr("gateway.engines.vitals.FRESH_S", 0.5)
     monkeypatch.setattr("gateway.engines.vitals.LEAK_S", 0.3)
+
+
+@pytest.fixture(params=["simulator", pytest.param("real", marks=pytest.mark.real)])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def site_of(request, kind):
+    """Opens a gateway: once before a simulator, and once before the real engine."""
+    patient = {"interactive": {"max_wait_s": 600}}  # the real one is slow on a CPU
+    if kind == "real":
+        return lambda: attached([request.getfixturevalue("real_engine").entry], lanes=patient)
+    return lambda: simulated(lanes=patient)
 
 
 @pytest.fixture(scope="session")

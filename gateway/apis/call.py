@@ -80,8 +80,12 @@ class Call:
 
     def text(self) -> bytes:
         """The prompt as bytes. A longer conversation starts with the bytes of a shorter one."""
-        content = [self.body[name] for name in self.content_fields if self.body.get(name)]
+        content = self.content()
         return orjson.dumps(media.without_bytes(content) if self.media_items else content)
+
+    def content(self) -> list[Any]:
+        """The fields that the engine makes the prompt from."""
+        return [self.body[name] for name in self.content_fields if self.body.get(name)]
 
     def prompt_ids(self) -> list[int] | None:
         """The prompt's tokens, if the client sent it so."""

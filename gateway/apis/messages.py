@@ -1,5 +1,7 @@
 """Anthropic's `/v1/messages` and its `count_tokens`."""
 
+from typing import Any
+
 from gateway.apis import fields, wire
 from gateway.apis.call import Answer, Call, Upstream
 from gateway.apis.events import EventAnswer, count_plain_chat
@@ -7,6 +9,7 @@ from gateway.apis.wire import Json
 from gateway.errors import GatewayError, invalid
 
 _COUNTED = ("system", "messages", "tools", "tool_choice", "chat_template_kwargs")
+_ATTRIBUTION = "x-anthropic-billing-header"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -23,6 +26,13 @@ class _AnthropicCall(Call):
 
     def read(self) -> None:
         fields.objects(self.body, "messages", required=True)
+
+    def content(self) -> list[Any]:
+        """Without Claude Code's attribution, which changes at every turn and which vLLM drops."""
+        body, system = self.body, self.body.get("system")
+        if isinstance(system, list):
+            system = [block for block in system if not _is_attribution(block)]
+        return [part for part in (body.get("tools"), system, body["messages"]) if part]
 
     @staticmethod
     def error_body(error: GatewayError) -> Json:
@@ -91,6 +101,11 @@ class MessagesAnswer(EventAnswer):
 
     def error_event(self, error: GatewayError) -> bytes:
         return wire.named_event(self.call.error_body(error))
+
+
+def _is_attribution(block: object) -> bool:
+    text = block.get("text") if isinstance(block, dict) else None
+    return isinstance(text, str) and text.startswith(_ATTRIBUTION)
 
 
 def _require_stop_reason(holder: Json) -> None:

@@ -34,6 +34,9 @@ def plan(
     cards: Annotated[int, Option(min=1, help="The most cards that a split may use.")] = 8,
     rank: Annotated[bool, Option(help="Try other shapes and splits too.")] = True,
     step_s: Annotated[float | None, Option(callback=_positive, help="A decode step.")] = None,
+    step_token_s: Annotated[
+        float | None, Option(callback=_positive, help="More for each token that its batch holds.")
+    ] = None,
     chunk_s: Annotated[float | None, Option(callback=_positive, help="A prefill chunk.")] = None,
     model: Annotated[str | None, Option(help="Plan only this model's engines.")] = None,
     model_config: Annotated[Path | None, Option(help="The model's config.json.")] = None,
@@ -57,6 +60,8 @@ def plan(
         fail("--max-tokens goes with --prompt-tokens.", BAD_USAGE)
     if (step_s is None) != (chunk_s is None):
         fail("Give both --step-s and --chunk-s, or neither.", BAD_USAGE)
+    if step_token_s and not step_s:
+        fail("--step-token-s goes with --step-s.", BAD_USAGE)
     question = Question(
         size=(prompt_tokens, max_tokens) if prompt_tokens else None,
         model=model,
@@ -69,6 +74,7 @@ def plan(
         cards=cards,
         rank=rank,
         step_s=step_s,
+        step_token_s=step_token_s or 0,
         chunk_s=chunk_s,
     )
     with explaining_config_errors():

@@ -1,7 +1,6 @@
 """The gateway as a process: its event loop, its limits and its signals."""
 
 import asyncio
-import gc
 import logging
 import resource
 import signal
@@ -12,9 +11,8 @@ from importlib import import_module
 from pathlib import Path
 
 from gateway.app import Gateway, open_gateway
+from gateway.cli.garbage import collect_garbage
 from gateway.config.schema import Config
-
-FEW_REQUESTS = 500
 
 Companion = Callable[[Gateway], Awaitable[None]]
 
@@ -36,7 +34,7 @@ async def _serve(config: Config, path: Path | None, companion: Companion | None)
         loop.add_signal_handler(number, stop.set)
     async with open_gateway(config, path) as gateway:
         loop.add_signal_handler(signal.SIGHUP, gateway.watcher.ask if gateway.watcher else stop.set)
-        collecting = asyncio.create_task(_collect_garbage(gateway))
+        collecting = asyncio.create_task(collect_garbage(gateway.pipeline.active))
         stopping = asyncio.create_task(stop.wait())
         if companion:
             accompanying = asyncio.ensure_future(companion(gateway))
@@ -48,20 +46,6 @@ async def _serve(config: Config, path: Path | None, companion: Companion | None)
         collecting.cancel()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, gateway.hurry)
-
-
-async def _collect_garbage(gateway: Gateway) -> None:
-    """A full collection stalls every stream, for longer the more are held. So it runs when few
-    are, and at the latest every quarter of an hour. Young garbage is collected as usual."""
-    gc.freeze()  # what exists now lives for ever
-    gc.set_threshold(2000, 5, 1 << 30)
-    minutes = 0
-    while True:
-        await asyncio.sleep(60)
-        minutes += 1
-        if len(gateway.pipeline.active) < FEW_REQUESTS or minutes >= 15:
-            gc.collect()
-            minutes = 0
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:

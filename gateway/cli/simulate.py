@@ -22,6 +22,7 @@ def simulate(
     prefix_caching: Annotated[bool, Option(help="Reuse cached prompt prefixes.")] = True,
     host_blocks: Annotated[int, Option(help="Host KV cache of a stock engine.")] = 0,
     step_s: Annotated[float, Option(help="Seconds per decode step.")] = 0.02,
+    step_token_s: Annotated[float, Option(help="More per step for each token held.")] = 0,
     chunk_s: Annotated[float, Option(help="Seconds per prefill chunk.")] = 0.16,
     api_key: Annotated[str | None, Option(envvar="VLLM_API_KEY", help="Require this key.")] = None,
     fault: Annotated[
@@ -50,6 +51,7 @@ def simulate(
             prefix_caching=prefix_caching,
             host_blocks=host_blocks,
             step_s=step_s,
+            step_token_s=step_token_s,
             chunk_s=chunk_s,
         )
     except ValueError as error:

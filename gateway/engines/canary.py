@@ -5,6 +5,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
 
 from gateway.apis.call import Upstream
 from gateway.apis.wire import EngineRefusalError
@@ -44,7 +45,8 @@ class Verdict:
     isolation: Isolation
     reused_tokens: tuple[int | None, ...] = ()  # cold, under the same salt, under another
     chunk_s: float | None = None
-    step_s: float | None = None
+    steps_s: tuple[float, ...] = ()
+    prompt_tokens: int = 0
 
     @property
     def isolates(self) -> bool:
@@ -60,7 +62,7 @@ class _Trial:
     cached_tokens: int | None  # by the reply
     counted_hits: int | None  # by the engine's counter, if ours was the only request
     first_token_s: float
-    step_s: float | None
+    steps_s: tuple[float, ...]
 
 
 async def run_canary(client: EngineClient, shape: Shape) -> Verdict:
@@ -77,12 +79,13 @@ async def run_canary(client: EngineClient, shape: Shape) -> Verdict:
             raise
         return Verdict(Isolation.UNCLEAR if shape.prefix_caching else Isolation.NO_CACHE)
     chunk_s = trials[0].first_token_s / shape.chunks(len(prompt), 0)
+    timings = chunk_s, trials[-1].steps_s, len(prompt)
     if not shape.prefix_caching:
-        return Verdict(Isolation.NO_CACHE, (), chunk_s, trials[0].step_s)
+        return Verdict(Isolation.NO_CACHE, (), *timings)
     # Older vLLM leaves `cached_tokens` out when it is zero.
     reports = any(each.cached_tokens for each in trials)
     reused = tuple(each.cached_tokens or 0 if reports else each.counted_hits for each in trials)
-    return Verdict(_judge(*reused), reused, chunk_s, trials[-1].step_s)
+    return Verdict(_judge(*reused), reused, *timings)
 
 
 def _judge(cold: int | None, same: int | None, other: int | None) -> Isolation:
@@ -121,7 +124,7 @@ async def _trial(client: EngineClient, prompt: list[int], salt: str) -> _Trial:
         cached_tokens=details and details.get("cached_tokens"),
         counted_hits=int(hits) if 0 < queries <= len(prompt) else None,
         first_token_s=times[:2][-1] - times[0],
-        step_s=(times[-1] - times[1]) / (ANSWER_TOKENS - 1) if len(times) > 2 else None,
+        steps_s=tuple(later - earlier for earlier, later in pairwise(times[1:])),
     )
 
 

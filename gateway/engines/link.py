@@ -23,8 +23,8 @@ class Link:
         self._reading: asyncio.Task[None] | None = None
         if findings.verdict.chunk_s:
             self.ledger.timing.observe_chunk(findings.verdict.chunk_s)
-        if findings.verdict.step_s:
-            self.ledger.timing.observe_step(findings.verdict.step_s)
+        for step_s in findings.verdict.steps_s:
+            self.ledger.timing.observe_step(step_s, findings.verdict.prompt_tokens)
 
     @property
     def idle(self) -> bool:

@@ -15,6 +15,7 @@ from gateway.scheduling.ledger import Ledger, misfit
 from gateway.scheduling.prefixes import digest_prefixes
 from gateway.scheduling.scheduler import Scheduler
 from gateway.scheduling.shape import Rules, Shape
+from gateway.scheduling.timing import MIN_SAMPLES
 from gateway.simulator.model import EngineModel, EngineSpec, Output, Truth
 
 ROUND_TRIP_S = 0.004  # from a decision to the engine's queue
@@ -65,7 +66,9 @@ class Machine:
     def __init__(self, name: str, spec: EngineSpec) -> None:
         self.model = EngineModel(spec)
         self.ledger = Ledger(name, shape_of(spec), can_abort=spec.generation != "1.10")
-        self.ledger.timing.observe_step(spec.step_s)
+        # The gateway is taken to have seen an empty batch and a full one.
+        for tokens in [1, spec.total_blocks * spec.block_size] * MIN_SAMPLES:
+            self.ledger.timing.observe_step(spec.step_s + spec.step_token_s * tokens, tokens)
         self.ledger.timing.observe_chunk(spec.chunk_s)
         self.flights: dict[str, Flight] = {}
         self.stepping = False
@@ -290,11 +293,11 @@ class Replay:
                 flight.result.arrival.output_tokens - flight.job.earlier_tokens, truth.max_tokens
             )
             steps = min(steps, most - truth.output_tokens - 1 if truth.output_tokens else 0)
-        if steps < 2 or not model.spec.step_s:
+        if steps < 2 or not model.decode_s(1):
             self._step(machine)
             return
         machine.coast = Coast(self.now)
-        self.at(self.now + (steps + 0.5) * model.spec.step_s, self._wake, machine, machine.coast)
+        self.at(self.now + model.decode_s(steps + 0.5), self._wake, machine, machine.coast)
 
     def _wake(self, machine: Machine, coast: Coast) -> None:
         if machine.coast is coast and self._catch_up(machine):

@@ -1,5 +1,6 @@
 """What the scheduler knows of a request, and what it decides about one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING
@@ -86,6 +87,11 @@ class Reservation:
     @property
     def length(self) -> int:
         return self.prompt_tokens + self.generated
+
+
+def held_tokens(batch: Iterable[Reservation]) -> int:
+    """What these bring to a decode step. A slice never decodes."""
+    return sum([each.length * each.seats for each in batch if not each.is_slice])
 
 
 @dataclass(frozen=True, slots=True)

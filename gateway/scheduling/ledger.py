@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gateway.config.fields import Lane
 from gateway.scheduling import capacity
 from gateway.scheduling.forecast import OutputLengths
-from gateway.scheduling.job import Job, Reservation, Wait
+from gateway.scheduling.job import Job, Reservation, Wait, held_tokens
 from gateway.scheduling.prefixes import PrefixIndex
 from gateway.scheduling.shape import Rules, Shape
 from gateway.scheduling.stalls import StepClock
@@ -16,7 +16,9 @@ from gateway.scheduling.timing import Timing
 # An answer that may run to the end of the context seldom does. It is planned this far ahead, and
 # planned again if it gets there.
 FORECAST_HORIZON_TOKENS = 1024
-STEP_SAMPLE_TOKENS = 8
+STEP_SAMPLE_S = 0.05
+# Another interactive request is expected until this many steps after the last one.
+HEADROOM_STEPS = 400
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,26 +49,25 @@ class Ledger:
         # Those that time alone can end or condemn: unstreamed ones, and background ones.
         self.timed: list[Reservation] = []
         self.interactive: dict[Reservation, None] = {}
+        self.background: dict[Reservation, None] = {}
         self.warming: list[Job] = []  # partly prefilled by slices
         self.seats = 0
+        self.fullness = 0.0  # roughly, and cheaply: volume is taken to be the blocks reserved
         self._peak_seats = 0
         self._most_blocks = 0
         self._turns = 0
 
         self.paced_until = 0.0
-        self.interactive_at = -math.inf
-        self.prefilled_at = -math.inf
+        self._prefilled_at = self._chunk_seen_at = self._token_at = -math.inf
+        self._interactive_at = -math.inf
+        self._sampled_at = -math.inf
 
     @property
     def reserved_blocks(self) -> int:
         return capacity.blocks_needed(self.shape, list(self.running))
 
-    @property
-    def fullness(self) -> float:
-        """Roughly, and cheaply: volume is taken to be the blocks reserved."""
-        shape = self.shape
-        room = min(self.total_blocks, shape.blocks_for(shape.volume) or self.total_blocks)
-        return max(self.seats / shape.seats, self._most_blocks / (room or 1))
+    def expects_chats(self, now: float) -> bool:
+        return now - self._interactive_at < HEADROOM_STEPS * self.timing.step_s
 
     def take_peak_seats(self) -> int:
         """The most seats in use since this was last asked."""
@@ -166,10 +167,11 @@ class Ledger:
             self.timed.append(reservation)
         if reservation.job.lane is Lane.INTERACTIVE:
             self.interactive[reservation] = None
-            self.interactive_at = now
-        self.seats += reservation.seats
+            self._interactive_at = now
+        else:
+            self.background[reservation] = None
+        self._count(reservation.seats, reservation.blocks)
         self._peak_seats = max(self._peak_seats, self.seats)
-        self._most_blocks += reservation.blocks
         self._turns += 1
 
     def resize(self, reservation: Reservation, prompt_tokens: int) -> None:
@@ -179,7 +181,7 @@ class Ledger:
         reservation.max_tokens = self.shape.allowance(prompt_tokens, job.max_tokens)
         blocks = self.shape.blocks_for(prompt_tokens + reservation.max_tokens) * reservation.seats
         if reservation in self.running:
-            self._most_blocks += blocks - reservation.blocks
+            self._count(0, blocks - reservation.blocks)
         reservation.blocks = blocks
         self.forecast(reservation)
 
@@ -187,10 +189,20 @@ class Ledger:
         """Free the prefill slot. `observed` is false if only the expected time has passed."""
         self._leave_slot(reservation)
         if observed and reservation.chunks >= 0.5:
-            taken_s = now - max(reservation.prefill_from, self.prefilled_at)
-            interleaved_s = self.prefill_s(1) - self.timing.chunk_s if self.seats > 1 else 0
-            self.timing.observe_chunk(taken_s / reservation.chunks - interleaved_s * 0.75)
-        reservation.decoding_from = self.prefilled_at = now
+            self._time_chunk(reservation, now)
+        self._chunk_seen_at = now if observed else -math.inf
+        reservation.decoding_from = self._prefilled_at = now
+
+    def _time_chunk(self, reservation: Reservation, now: float) -> None:
+        began, last_chunk_s = (
+            max(reservation.prefill_from, self._prefilled_at),
+            now - self._token_at,
+        )
+        # On Spyre a step comes before every chunk, so the latest token marks its start.
+        if self.shape.spyre and self._token_at > began and last_chunk_s > self.timing.step_s / 2:
+            self.timing.observe_chunk(last_chunk_s)
+        else:
+            self.timing.observe_chunk((now - began) / reservation.chunks)
 
     def observe_tokens(self, reservation: Reservation, generated: int, now: float) -> None:
         """Learn the step time from a stream, and look for steps that it missed."""
@@ -200,21 +212,37 @@ class Ledger:
             if reservation.seats == 1 and reservation.job.streamed:
                 reservation.stalls = self.steps.join(now)
             return
-        since = stalls.token_at
+        since, self._token_at = stalls.token_at, now
         missed = self.steps.advance(stalls, tokens, reservation.length, now)
-        undisturbed = not (missed or self.prefilling) and self.prefilled_at < since
-        if undisturbed and generated % STEP_SAMPLE_TOKENS == 3:
-            self.timing.observe_step((now - since) / tokens)
+        if not missed and now - self._sampled_at >= STEP_SAMPLE_S:
+            self._time_step(since, tokens, now)
+
+    def _time_step(self, since: float, tokens: int, now: float) -> None:
+        """Tokens show the step time unless a chunk came between them."""
+        if self.shape.spyre and self._chunk_seen_at >= since and tokens == 1:
+            since = self._chunk_seen_at  # a step always follows a chunk
+        elif self.prefilling or self._prefilled_at >= since:
+            return
+        self._sampled_at = now
+        decoding = (each for each in self.running if each.decoding_from is not None)
+        self.timing.observe_step((now - since) / tokens, held_tokens(decoding))
 
     def release(self, reservation: Reservation) -> None:
         del self.running[reservation]
         self.interactive.pop(reservation, None)
+        self.background.pop(reservation, None)
         if reservation.decoding_from is None:
             self._leave_slot(reservation)
-        self.seats -= reservation.seats
-        self._most_blocks -= reservation.blocks
+        self._count(-reservation.seats, -reservation.blocks)
         # An idle engine is the one moment when the right totals are known.
         assert self.running or not (self.seats or self._most_blocks or self.prefilling)
+
+    def _count(self, seats: int, blocks: int) -> None:
+        shape = self.shape
+        self.seats += seats
+        self._most_blocks += blocks
+        room = min(self.total_blocks, shape.blocks_for(shape.volume) or self.total_blocks)
+        self.fullness = max(self.seats / shape.seats, self._most_blocks / (room or 1))
 
     def _leave_slot(self, reservation: Reservation) -> None:
         self.prefilling.remove(reservation)

@@ -1,7 +1,4 @@
-"""What a waiting request may do on one engine now, and which engine suits it."""
-
-import math
-from collections.abc import Sequence
+"""What a waiting request may do on one engine now."""
 
 from gateway.config.fields import Lane
 from gateway.scheduling.job import Job, Redo, Reservation, Wait
@@ -12,11 +9,6 @@ from gateway.scheduling.shape import Rules, Shape
 LONG_PROMPT_CHUNKS = 4
 # Prompts of one lane that an engine holds partly prefilled. More would evict each other.
 MAX_WARMING = 4
-# Room is kept for an interactive arrival until this many steps after the last one.
-HEADROOM_STEPS = 400
-# Prefill that a better placement would have saved also delays everyone else on that engine.
-RECOMPUTE_WEIGHT = 3
-SHORTLIST = 3
 
 
 def needs_token_ids(shape: Shape, job: Job, pooled: bool) -> bool:
@@ -50,17 +42,6 @@ def next_call(ledger: Ledger, job: Job) -> Reservation:
     return draft
 
 
-def is_paced(draft: Reservation, now: float) -> bool:
-    """Every chunk stalls the answers being read, so bulk prefill waits for them to catch up."""
-    ledger, job = draft.ledger, draft.job
-    if not draft.paced or now >= ledger.paced_until:
-        return False
-    # A tenant's long interactive prompt is not slowed for the sake of its own chats.
-    return any(
-        job.lane is Lane.BACKGROUND or each.job.tenant != job.tenant for each in ledger.interactive
-    )
-
-
 def may_start_slicing(draft: Reservation) -> bool:
     ledger, job = draft.ledger, draft.job
     if not draft.is_slice or job.warm_on is ledger:
@@ -91,6 +72,21 @@ def slot_is_free(draft: Reservation) -> bool:
     return ledger.prefill_chunks + ledger.foreign.waiting + draft.chunks <= depth
 
 
+def closed(ledger: Ledger, lane: Lane, now: float, owed: bool) -> Wait | None:
+    """Why no request of this lane could start here or make room, whatever its size."""
+    full = ledger.seats >= ledger.shape.seats
+    if lane is Lane.INTERACTIVE:
+        if full:
+            can_yield = ledger.can_abort and any(not each.protected for each in ledger.background)
+            return None if can_yield else Wait.SEATS
+        queued = len(ledger.prefilling) >= 2 and ledger.prefill_chunks >= 2
+        return Wait.PREFILL if queued and not ledger.timed else None
+    if full:
+        return Wait.SEATS
+    paced = not owed and ledger.interactive and now < ledger.paced_until
+    return Wait.PREFILL if paced or ledger.prefill_chunks >= 1 else None
+
+
 def is_unseen(reservation: Reservation) -> bool:
     """Whether the end of its prefill must be taken from the clock."""
     pooling = reservation.ledger.shape.rules is Rules.POOLING
@@ -100,76 +96,9 @@ def is_unseen(reservation: Reservation) -> bool:
 def lacks_headroom(draft: Reservation, typical: Job, now: float) -> Wait | None:
     """What a typical interactive arrival would find short, if this background request joined."""
     ledger = draft.ledger
-    if draft.is_slice or len(ledger.running) == len(ledger.interactive):
+    if draft.is_slice or not ledger.background:
         return None
-    expected = now - ledger.interactive_at < HEADROOM_STEPS * ledger.timing.step_s
     can_yield = ledger.can_abort and any(each.job.redo is not Redo.NEVER for each in ledger.running)
-    if can_yield and not expected:
+    if can_yield and not ledger.expects_chats(now):
         return None
     return ledger.shortage(draft, ledger.draft(typical, 0))
-
-
-def shortlist(ledgers: Sequence[Ledger], lane: Lane) -> Sequence[Ledger]:
-    """The engines worth weighing: in a large pool, the least busy few of each context length."""
-    if len(ledgers) <= SHORTLIST:
-        return ledgers
-    by_context: dict[int, list[Ledger]] = {}
-    for ledger in ledgers:
-        by_context.setdefault(ledger.shape.context, []).append(ledger)
-    chosen: list[Ledger] = []
-    for alike in by_context.values():
-        roomy = [each for each in alike if each.seats < each.shape.seats]
-        if not roomy and lane is Lane.INTERACTIVE:
-            roomy = [each for each in alike if len(each.running) > len(each.interactive)]
-        roomy.sort(key=lambda each: each.prefill_chunks + each.fullness)
-        chosen += roomy[:SHORTLIST] or alike[:1]
-    return chosen
-
-
-def place(
-    job: Job, ledgers: Sequence[Ledger], least_busy: Sequence[Ledger], now: float
-) -> Reservation | None:
-    """The job's next call, on the engine where its first token should come soonest."""
-    if least_busy is not ledgers and job.digests:
-        least_busy = [*least_busy, max(ledgers, key=lambda each: each.cached_tokens(job))]
-    able = [ledger for ledger in least_busy if ledger.can_hold(job)]
-    able = able or [ledger for ledger in ledgers if ledger.can_hold(job)]
-    if len(able) < 2:
-        return next_call(able[0], job) if able else None
-    # An estimate may be low, so it is trusted to a short engine only with room to spare.
-    needed = job.prompt_tokens * (1 if job.exact else 2) + (job.max_tokens or 0)
-    longest = max(ledger.shape.context for ledger in able)
-    if job.max_tokens is None:
-        needed = longest  # a short engine would cut an open-ended answer short
-    able = [ledger for ledger in able if ledger.shape.context >= min(needed, longest)]
-    shortest = min(ledger.shape.context for ledger in able)
-    delays = {ledger: _delay_s(ledger, job, shortest, now) for ledger in able}
-    best, best_s = able[0], math.inf
-    # A shortage is dear to find and only adds delay, so it is sought only where it could matter.
-    for ledger in sorted(able, key=delays.__getitem__):
-        if delays[ledger] >= best_s:
-            break
-        if (delay_s := delays[ledger] + _room_wait_s(ledger, job)) < best_s:
-            best, best_s = ledger, delay_s
-    return next_call(best, job)
-
-
-def _delay_s(ledger: Ledger, job: Job, shortest_context: int, now: float) -> float:
-    shape, timing = ledger.shape, ledger.timing
-    cached_tokens = ledger.cached_tokens(job)
-    uncached_chunks = (job.prompt_tokens - cached_tokens) / shape.chunk_tokens
-    delay_s = ledger.prefill_free_at(now) - now
-    delay_s += timing.chunk_s * (RECOMPUTE_WEIGHT * uncached_chunks + ledger.seats / shape.seats)
-    if shape.context > shortest_context:
-        delay_s += timing.chunk_s * 2  # keep the long engine for the prompts that need it
-    if job.lane is Lane.BACKGROUND and ledger.interactive:
-        delay_s += max(0, ledger.paced_until - now)
-    return delay_s
-
-
-def _room_wait_s(ledger: Ledger, job: Job) -> float:
-    full = ledger.seats >= ledger.shape.seats
-    if not (full or ledger.shortage(ledger.draft(job, 0))):
-        return 0
-    steps = min([each.expected_tokens - each.generated for each in ledger.running], default=64)
-    return ledger.timing.chunk_s + steps * ledger.timing.step_s

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 
 from gateway.config.fields import Lane
 from gateway.config.schema import Lanes
-from gateway.scheduling import policy, yielding
+from gateway.scheduling import pacing, placement, policy, yielding
 from gateway.scheduling.fair_queue import FairQueue
 from gateway.scheduling.job import Decision, Expire, Job, Reservation, Start, Wait, Yield
 from gateway.scheduling.ledger import Ledger
+from gateway.scheduling.min_share import Debt
 
 # Only the head of a queue is looked at, so a decision costs the same however many wait.
 LOOK_AT_TENANTS = 3
 LOOK_AT_JOBS = 4
 # A request short of room may be passed this often. Then the line holds until it fits.
 MAX_OVERTAKEN = {Lane.INTERACTIVE: 4, Lane.BACKGROUND: 16}
-# Background work claims its share once it is owed this much, so a burst of chats is not split.
-DEBT_CHUNKS = 4
 
 # Engines kept for a job that is ahead in line, and what that job waits for.
 Held = dict[Ledger, Wait]
@@ -33,7 +32,7 @@ class Scheduler:
         self._waiting: dict[Lane, OrderedDict[Job, float]] = {lane: OrderedDict() for lane in Lane}
         self._last_wait = dict.fromkeys(Lane, Wait.ENGINE)
         self._parked: dict[Job, None] = {}  # too large for the engines that are up
-        self._owed_s = 0.0  # engine time due to the background lane
+        self._debt = Debt()
         self._typical_chat = Job("", Lane.INTERACTIVE, prompt_tokens=256, max_tokens=256)
         self._outgrown: set[Ledger] = set()
 
@@ -74,11 +73,7 @@ class Scheduler:
         if reservation.decoding_from is not None or reservation not in ledger.running:
             return
         ledger.end_prefill(reservation, now, observed)
-        stall_s = reservation.chunks * ledger.timing.chunk_s
-        if reservation.paced:
-            ledger.paced_until = now + stall_s / (self.lanes.interactive.max_slowdown - 1)
-        elif ledger.paced_until > now - stall_s:
-            ledger.paced_until += stall_s  # no answer caught up during this prefill
+        pacing.note_prefill(reservation, self.lanes.interactive.max_slowdown, now)
         if reservation.is_slice:
             job.warm_tokens = reservation.prompt_tokens
         else:
@@ -128,17 +123,22 @@ class Scheduler:
     def _serve_lanes(self, now: float) -> list[Decision]:
         """Background work that is owed its share, then interactive work, then the rest."""
         held: Held = {}
-        if self._background_is_owed() and (made := self._serve(Lane.BACKGROUND, held, now, True)):
+        owed = self._debt.is_due(self.ledgers, self.lanes.background.min_share)
+        if owed and (made := self._serve(Lane.BACKGROUND, held, now, owed)):
             return made
         return self._serve(Lane.INTERACTIVE, held, now) or self._serve(Lane.BACKGROUND, held, now)
 
     def _serve(self, lane: Lane, held: Held, now: float, owed: bool = False) -> list[Decision]:
         """Start the first job of the lane that can start, or make room for it."""
+        if not self._queues[lane]:
+            return []
+        self._hold_closed(lane, held, now, owed)
         short: list[Reservation] = []  # of room, and so passed over
+        max_slowdown = self.lanes.interactive.max_slowdown
         for draft in self._drafts(lane, held, now):
             draft.protected = owed
             its_turn = lane is Lane.INTERACTIVE and draft.ledger not in held
-            if its_turn and (victims := yielding.victims_for(draft, now)):
+            if its_turn and (victims := yielding.victims_for(draft, max_slowdown, now)):
                 return self._stop(victims)
             wait = held.get(draft.ledger) or self._obstacle(draft, held, short, now)
             if wait is None:
@@ -148,35 +148,43 @@ class Scheduler:
             held |= {draft.ledger: Wait.FAIR_SHARE for draft in short}
         return []
 
+    def _hold_closed(self, lane: Lane, held: Held, now: float, owed: bool) -> None:
+        """Most often most engines can take nothing, and finding that out needs no job."""
+        for ledger in self.ledgers:
+            if ledger not in held and (wait := policy.closed(ledger, lane, now, owed)):
+                held[ledger] = wait
+                if wait is Wait.PREFILL and ledger.interactive and ledger.paced_until > now:
+                    self.wake_at = min(self.wake_at, ledger.paced_until)
+
     def _drafts(self, lane: Lane, held: Held, now: float) -> Iterator[Reservation]:
         """The next calls of the jobs at the head of the lane, and of those partly prefilled."""
         queue = self._queues[lane]
-        if not queue:
+        if len(held) == len(self.ledgers):
+            self._note_wait(queue.head(1, 1)[0], held[self.ledgers[0]])
             return
-        if lane is Lane.BACKGROUND:  # most often every slot is taken, and no job need be weighed
-            held |= {each: Wait.PREFILL for each in self.ledgers if each.prefill_chunks >= 1}
+        jobs = queue.head(LOOK_AT_TENANTS, LOOK_AT_JOBS)
+        jobs += [job for each in self.ledgers for job in each.warming if job in queue]
+        for job in dict.fromkeys(jobs):
             if len(held) == len(self.ledgers):
-                self._last_wait[lane] = next(iter(held.values()))
                 return
-        head = queue.head(LOOK_AT_TENANTS, LOOK_AT_JOBS)
-        warming = [job for each in self.ledgers for job in each.warming if job in queue]
-        least_busy = policy.shortlist(self.ledgers, lane)
-        for job in dict.fromkeys(head + warming):
-            if held and all(ledger in held for ledger in least_busy):
-                return
-            if draft := policy.place(job, self.ledgers, least_busy, now):
+            if job.warm_on and held.get(job.warm_on) is Wait.PREFILL:
+                self._note_wait(job, Wait.PREFILL)  # its engine will be free in a moment
+            elif draft := placement.place(job, self.ledgers, held, now):
                 yield draft
-                continue
-            queue.remove(job)
-            self._parked[job] = None
-            self.wake_at = now  # others have moved up to the head
+            else:
+                self._park(job, now)
+
+    def _park(self, job: Job, now: float) -> None:
+        self._queues[job.lane].remove(job)
+        self._parked[job] = None
+        self.wake_at = now  # others have moved up to the head
 
     def _obstacle(
         self, draft: Reservation, held: Held, short: list[Reservation], now: float
     ) -> Wait | None:
         """What keeps this call from starting. If nobody may pass it, its engine is held."""
         job, ledger = draft.job, draft.ledger
-        if not draft.protected and policy.is_paced(draft, now):
+        if not draft.protected and pacing.is_paced(draft, now):
             self.wake_at = min(self.wake_at, ledger.paced_until)
             if job.lane is Lane.BACKGROUND:
                 held[ledger] = Wait.PREFILL
@@ -188,13 +196,19 @@ class Scheduler:
             held[ledger] = shortage or Wait.PREFILL
             return held[ledger]
         if job.lane is Lane.BACKGROUND and not draft.protected:
-            shortage = shortage or policy.lacks_headroom(draft, self._typical_chat, now)
+            shortage = shortage or self._kept_for_chats(draft, now)
         if shortage:
             short.append(draft)
             full = ledger.seats >= ledger.shape.seats
             if full or draft.protected or job.overtaken >= MAX_OVERTAKEN[job.lane]:
                 held[ledger] = shortage
         return shortage
+
+    def _kept_for_chats(self, draft: Reservation, now: float) -> Wait | None:
+        typical, max_slowdown = self._typical_chat, self.lanes.interactive.max_slowdown
+        if pacing.crowds_chats(draft, typical, max_slowdown, now):
+            return Wait.FAIR_SHARE
+        return policy.lacks_headroom(draft, typical, now)
 
     def _note_wait(self, job: Job, wait: Wait) -> None:
         # Nearly everything waits for the prefill slot at some point, so other causes say more.
@@ -267,27 +281,11 @@ class Scheduler:
             expired.append(Expire(job))
         return expired
 
-    # Shares
-
     def _charge(self, reservation: Reservation, service_s: float) -> None:
         """Count engine time against the tenant, and against the lanes' agreed split."""
         job, min_share = reservation.job, self.lanes.background.min_share
         self._queues[job.lane].charge(job, service_s)
-        if job.lane is Lane.BACKGROUND:
-            # Spare capacity pays a debt off, but builds no credit for the interactive lane.
-            floor_s = -math.inf if reservation.protected else min(0, self._owed_s)
-            self._owed_s = max(floor_s, self._owed_s - service_s)
-        elif self._waiting[Lane.BACKGROUND]:
-            self._owed_s += service_s * min_share / (1 - min_share)
-        else:
-            self._owed_s = 0
-
-    def _background_is_owed(self) -> bool:
-        if self._owed_s < DEBT_CHUNKS * self.ledgers[0].timing.chunk_s:
-            return False
-        running = (each for ledger in self.ledgers for each in ledger.running)
-        share = sum(e.ledger.share_of(e) for e in running if e.job.lane is Lane.BACKGROUND)
-        return share < self.lanes.background.min_share * len(self.ledgers)
+        self._debt.charge(reservation, service_s, min_share, bool(self._waiting[Lane.BACKGROUND]))
 
     def _dequeue(self, job: Job) -> None:
         if self._waiting[job.lane].pop(job, None) is None:

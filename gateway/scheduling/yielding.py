@@ -3,8 +3,8 @@
 import math
 
 from gateway.config.fields import Lane
-from gateway.scheduling import policy
-from gateway.scheduling.job import Redo, Reservation
+from gateway.scheduling import pacing, policy
+from gateway.scheduling.job import Redo, Reservation, held_tokens
 from gateway.scheduling.ledger import Ledger
 from gateway.scheduling.shape import Rules
 
@@ -15,17 +15,19 @@ NEARLY_DONE_STEPS = 2
 OVERDUE_CHUNKS = 2
 
 
-def victims_for(draft: Reservation, now: float) -> list[Reservation]:
-    """What must stop for this interactive call to start."""
+def victims_for(draft: Reservation, max_slowdown: float, now: float) -> list[Reservation]:
+    """What must stop for this interactive call to start, and for its text to flow."""
     ledger = draft.ledger
-    if len(ledger.running) == len(ledger.interactive):
+    if not ledger.background:
         return []
     if victims := prefill_victims(ledger, now):
         return victims
-    ready = policy.slot_is_free(draft) and not policy.is_paced(draft, now)
-    if ready and policy.may_start_slicing(draft) and ledger.shortage(draft):
+    ready = policy.slot_is_free(draft) and not pacing.is_paced(draft, now)
+    if not (ready and policy.may_start_slicing(draft)):
+        return []
+    if ledger.shortage(draft):
         return _room_victims(ledger, [draft], now)
-    return []
+    return _crowding_victims(draft, max_slowdown, now)
 
 
 def prefill_victims(ledger: Ledger, now: float) -> list[Reservation]:
@@ -80,6 +82,25 @@ def _room_victims(ledger: Ledger, joining: list[Reservation], now: float) -> lis
         if fits_without(rest := [other for other in stoppable if other is not each]):
             stoppable = rest
     return stoppable
+
+
+def _crowding_victims(draft: Reservation, max_slowdown: float, now: float) -> list[Reservation]:
+    """The longest background answers, while they make this one's steps too long."""
+    ledger = draft.ledger
+    if draft.is_slice or not pacing.can_be_crowded(ledger, max_slowdown):
+        return []
+    chat_tokens = held_tokens([*ledger.interactive, draft])
+    background_tokens = held_tokens(ledger.background)
+    victims = []
+    for each in sorted(ledger.background, key=lambda each: each.length, reverse=True):
+        if pacing.step_slowdown(ledger, chat_tokens, background_tokens) <= max_slowdown:
+            break
+        tokens = held_tokens([each])
+        saved_s = tokens * ledger.timing.pace.step_token_s * draft.expected_tokens
+        if _may_stop(each) and not _nearly_done(each) and saved_s > _redo_s(each, now):
+            victims.append(each)
+            background_tokens -= tokens
+    return victims
 
 
 def _nearly_done(reservation: Reservation) -> bool:

@@ -20,7 +20,7 @@ from gateway.serving.pool import Pool
 from gateway.serving.relay import Relay
 from gateway.serving.request import Request
 from gateway.serving.sizing import Prompt
-from gateway.serving.utility import ask_tokenizer
+from gateway.serving.tokenizer import ask_tokenizer
 from gateway.telemetry.record import Record
 from gateway.tenants.keys import Caller
 from gateway.tenants.tenants import Tenants

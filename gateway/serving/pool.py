@@ -4,14 +4,18 @@ import asyncio
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import aiohttp
 
 from gateway.apis.call import Upstream
+from gateway.apis.wire import EngineRefusalError
 from gateway.config.engine import Task
 from gateway.config.fields import Lane
 from gateway.config.schema import Lanes
+from gateway.engines.client import UNREACHABLE
 from gateway.engines.engine import Engine, State
 from gateway.engines.link import Link
 from gateway.errors import GatewayError, Outcome
@@ -23,6 +27,10 @@ from gateway.scheduling.shape import Shape
 
 class StoppedError(Exception):
     """The gateway has stopped this engine call, and the request will be sent again."""
+
+
+class NoEngineError(Exception):
+    """None of the pool's engines is serving."""
 
 
 class Pool:
@@ -56,9 +64,18 @@ class Pool:
         self.scheduler.release(reservation)
         self.tickets[reservation.job].stop()
 
-    def least_busy(self) -> tuple[Engine, Link] | None:
-        ledger = min(self.serving, key=lambda each: each.seats, default=None)
-        return self.serving[ledger] if ledger else None
+    @contextmanager
+    def least_busy(self) -> Iterator[Link]:
+        """An engine for calls that need no admission. If one fails, the engine is looked at."""
+        if not self.serving:
+            raise NoEngineError
+        engine, link = self.serving[min(self.serving, key=lambda each: each.seats)]
+        try:
+            yield link
+        except (*UNREACHABLE, EngineRefusalError) as error:
+            if not isinstance(error, EngineRefusalError) or error.status >= 500:
+                engine.suspect()
+            raise
 
     def require_engine(self, lane: Lane) -> None:
         """Background work waits out a restart. A person is told at once."""

@@ -5,15 +5,17 @@ import time
 import aiohttp
 
 from gateway.apis import wire
-from gateway.apis.call import Answer, Upstream
+from gateway.apis.call import Answer
 from gateway.apis.wire import BrokenReplyError, EngineRefusalError
 from gateway.engines.client import UNREACHABLE
+from gateway.errors import release_frames
 from gateway.scheduling.job import Job, Redo, Reservation
 from gateway.serving.failures import Failures
 from gateway.serving.pool import Pool, StoppedError, Ticket
 from gateway.serving.request import Request
 from gateway.serving.resume import Resumption
 from gateway.serving.sizing import Prompt
+from gateway.serving.slices import Slices
 from gateway.serving.tally import Tally
 
 _FAILED = (*UNREACHABLE, EngineRefusalError, StoppedError)
@@ -24,13 +26,13 @@ class Relay:
         self, request: Request, answer: Answer, pool: Pool, job: Job, prompt: Prompt, salt: str
     ) -> None:
         self._request, self._answer, self._pool, self._job = request, answer, pool, job
-        self._prompt, self._salt = prompt, salt
+        self._prompt = prompt
         self._ticket = Ticket(pool, job)
         self._tally = Tally(request, answer, job)
         self._failures = Failures(salt)
         self._resume = Resumption(answer, job, prompt, request.record)
-        self._calls = self._slices = 0
-        self._warmed_tokens = 0
+        self._slices = Slices(answer, prompt, salt)
+        self._calls = 0
         self._furthest = 0  # the most output that any attempt has reached
 
     async def run(self, measured: bool) -> None:
@@ -65,35 +67,19 @@ class Relay:
             if self._resume.continues:  # only a leg of the answer may have ended
                 self._resume.stopped_on = reservation.ledger
         except _FAILED as error:
+            release_frames(error)
             self._recover(reservation, error)
         if reservation.stalls and reservation.stalls.episodes:
             self._pool.decide()
             await self._tally.confirm_stalls(reservation, self._ticket.link)
 
     async def _send_slice(self, reservation: Reservation) -> None:
-        """Have the engine prefill, and cache, one more chunk of the prompt."""
-        prefix = self._prompt.ids[: reservation.prompt_tokens].tolist()
-        body = {"prompt": prefix, "max_tokens": 1, "cache_salt": self._salt}
-        self._slices += 1
-        call_id = f"{self._request.id}-slice{self._slices}"
-        content = await self._ticket.send(Upstream("/v1/completions", body), call_id)
+        upstream = self._slices.next(reservation)
+        content = await self._ticket.send(upstream, f"{self._request.id}-slice{self._slices.count}")
         reply = wire.parse_reply(await content.read())
         self._ticket.check()
         self._heard(reservation, observed=True)
-        details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
-        self._check_cached(reservation, details.get("cached_tokens"))
-
-    def _check_cached(self, reservation: Reservation, cached_tokens: int | None) -> None:
-        """Keep the client's `cached_tokens` free of our own slices, and stop slicing in vain."""
-        answer, shape = self._answer, reservation.ledger.shape
-        if cached_tokens is None:
-            return
-        surprise = cached_tokens - reservation.cached_tokens
-        if abs(surprise) >= shape.chunk_tokens - shape.block_tokens and surprise:
-            self._job.sliceable = False  # the engine has far more, or less, than the index says
-        if not self._calls and cached_tokens >= self._warmed_tokens + (self._slices > 1):
-            answer.cached_at_first = cached_tokens if self._job.sliceable or surprise < 0 else None
-        self._warmed_tokens = reservation.prompt_tokens
+        self._slices.take(reservation, reply, answer_tried=self._calls > 0)
 
     async def _forward(self, reservation: Reservation) -> None:
         answer = self._answer

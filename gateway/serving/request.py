@@ -11,7 +11,7 @@ import orjson
 from gateway.apis.call import Answer
 from gateway.apis.routes import ROUTES
 from gateway.apis.wire import Json
-from gateway.errors import GatewayError, Outcome
+from gateway.errors import GatewayError, Outcome, release_frames
 from gateway.telemetry.record import Record
 from gateway.tenants.keys import Caller
 
@@ -99,6 +99,7 @@ class Request:
 
     async def fail(self, error: GatewayError) -> None:
         """A stream that has begun ends with an error event, never silently."""
+        release_frames(error)
         self.record.outcome, self.record.status = error.outcome, error.outcome.status
         if error.outcome is Outcome.CLIENT_GONE:
             return

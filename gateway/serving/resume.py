@@ -9,7 +9,7 @@ from gateway.engines.client import UNREACHABLE, EngineClient
 from gateway.scheduling.job import Job, Redo
 from gateway.scheduling.ledger import Ledger
 from gateway.scheduling.shape import Shape
-from gateway.serving.pool import Pool
+from gateway.serving.pool import NoEngineError, Pool
 from gateway.serving.sizing import Prompt
 from gateway.telemetry.record import Record
 
@@ -52,16 +52,12 @@ class Resumption:
         return True
 
     async def _trim(self, answer: TextAnswer, pool: Pool) -> bool:
-        if not (found := pool.least_busy()):
-            return False
-        engine, link = found
         try:
-            self._record.recomputed_tokens += await trim_to_character(
-                answer.output_ids, link.client
-            )
-        except (*UNREACHABLE, EngineRefusalError):
-            engine.suspect()
+            with pool.least_busy() as link:
+                dropped = await trim_to_character(answer.output_ids, link.client)
+        except (*UNREACHABLE, EngineRefusalError, NoEngineError):
             return False
+        self._record.recomputed_tokens += dropped
         return True
 
     def _continue(self, answer: TextAnswer, ledger: Ledger) -> None:

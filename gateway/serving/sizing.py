@@ -12,7 +12,7 @@ from gateway.errors import GatewayError, Outcome
 from gateway.scheduling.job import Job
 from gateway.scheduling.policy import needs_token_ids
 from gateway.scheduling.prefixes import PIECE_BYTES, digest_prefixes
-from gateway.serving.pool import Pool
+from gateway.serving.pool import NoEngineError, Pool
 
 TEMPLATE_TOKENS = 32  # what a chat template adds, roughly
 MAX_TEMPLATE_TOKENS = 512
@@ -100,16 +100,13 @@ class Prompt:
         )
 
     async def _count(self) -> bool:
-        if not (found := self._pool.least_busy()):
-            return False
-        engine, link = found
         try:
             async with asyncio.timeout(COUNT_TIMEOUT_S):
-                await self._ask(link.client)
+                with self._pool.least_busy() as link:
+                    await self._ask(link.client)
         except (EngineRefusalError, TimeoutError):
             return True  # go on with the estimate: the engine will say what is wrong
-        except UNREACHABLE:
-            engine.suspect()
+        except (*UNREACHABLE, NoEngineError):
             return False
         self._counted = True
         return True

@@ -38,7 +38,7 @@ class Tally:
     def admitted(self, reservation: Reservation, link: Link) -> None:
         record, client, shape = self._record, self._request.client, reservation.ledger.shape
         self._end_wait(time.monotonic())
-        record.engine = reservation.ledger.name
+        record.engine, record.engine_pace = reservation.ledger.name, reservation.ledger.timing.pace
         record.reserved_blocks = max(record.reserved_blocks, reservation.blocks)
         if self._redoing:
             # Spyre runs a prompt's last chunk again even when all of it is cached.

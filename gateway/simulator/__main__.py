@@ -45,6 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--plugin", choices=get_args(Plugin), default=EngineSpec.plugin)
     add("--task", choices=get_args(Task))
     add("--step-s", type=float, default=EngineSpec.step_s)
+    add("--step-token-s", type=float, default=EngineSpec.step_token_s)
     add("--chunk-s", type=float, default=EngineSpec.chunk_s)
     add("--fault", action="append", default=[], metavar="NAME[=VALUE]")
     return parser
@@ -66,6 +67,7 @@ def spec_from(flags: argparse.Namespace, env: Mapping[str, str]) -> EngineSpec:
         prefix_caching=flags.enable_prefix_caching,
         host_blocks=int(flags.kv_offloading_size * 2**30 / block_bytes),
         step_s=flags.step_s,
+        step_token_s=flags.step_token_s,
         chunk_s=flags.chunk_s,
     )
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from gateway.config.fields import Lane
 from gateway.errors import Outcome
 from gateway.scheduling.job import Wait
+from gateway.scheduling.timing import Pace
 
 
 @dataclass(slots=True, kw_only=True)
@@ -42,6 +43,7 @@ class Record:
     failovers: int = 0
     stalled_s: float = 0
     recomputed_tokens: int = 0
+    engine_pace: Pace | None = None  # as the gateway had measured it by then, for `plan`
     # Salted, and only with `telemetry.log_prefix_digests`: 16 hex digits for each `digest_tokens`.
     prefix_digests: str | None = None
     digest_tokens: float | None = None

@@ -51,6 +51,7 @@ class Connection(HttpToolsProtocol):
                 timer.cancel()
         if self.on_close:
             self.on_close()
+        self.scope = self.cycle = None  # type: ignore[assignment]  # both refer back to this
 
     def data_received(self, data: bytes) -> None:
         unfinished = self._header_bytes

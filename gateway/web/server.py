@@ -14,8 +14,8 @@ from gateway.config.schema import Server, Tls
 from gateway.errors import ConfigError
 from gateway.web.connection import Connection
 
-# Longer than the idle limits of common clients and proxies, so that they close first.
-KEEP_ALIVE_S = 75
+# Longer than the idle limits of common clients and proxies (Go's is 90 s), so they close first.
+KEEP_ALIVE_S = 120
 BACKLOG = 4096
 
 

@@ -14,21 +14,11 @@ from gateway.simulator.server import serve
 from tests.apis.test_text import FORCED, TOOLS
 from tests.harness import BACKGROUND, attached, entry, say, simulated, spec, until, words
 
-BOTH = pytest.mark.parametrize("kind", ["simulator", pytest.param("real", marks=pytest.mark.real)])
-
-
-@pytest.fixture
-def site_of(request, kind):
-    if kind == "real":
-        return lambda: attached([request.getfixturevalue("real_engine").entry])
-    return simulated
-
 
 def claude(site, key="key-acme"):
     return anthropic.AsyncAnthropic(base_url=site.url, api_key=key, max_retries=0)
 
 
-@BOTH
 async def test_responses(site_of):
     async with site_of() as site:
         responses = site.openai().responses
@@ -57,7 +47,6 @@ async def test_responses(site_of):
             await responses.create(**ask, tools=[{"type": "web_search"}])
 
 
-@BOTH
 async def test_anthropic_messages(site_of):
     async with site_of() as site, claude(site) as client, claude(site, "wrong") as stranger:
         ask = {"model": "m", "system": "Be brief.", "messages": say(words(300))}
@@ -80,6 +69,35 @@ async def test_anthropic_messages(site_of):
         assert refusal.value.body["error"]["type"] == "invalid_request_error"
 
 
+def claude_code_turn(turn, instructions):
+    """Its first system block differs in every request."""
+    texts = [f"x-anthropic-billing-header: cc_version=2.1; cch={turn:05x};", instructions]
+    messages = [*say("Begin."), {"role": "assistant", "content": "Done."}] * turn + say("Begin.")
+    system = [{"type": "text", "text": text} for text in texts]
+    return {"model": "m", "max_tokens": 2, "system": system, "messages": messages}
+
+
+async def test_claude_codes_attribution_does_not_defeat_the_cache(site_of):
+    async with site_of() as site, claude(site) as client:
+        instructions = words(300)
+        for turn in range(2):
+            await client.messages.create(**claude_code_turn(turn, instructions))
+        assert site.records()[-1]["cached_tokens"] >= 256
+
+
+async def test_claude_code_returns_to_the_engine_that_has_its_conversation():
+    async with simulated(spec(), spec()) as site, claude(site) as client:
+        instructions = words(300)
+        await client.messages.create(**claude_code_turn(0, instructions))
+        busy = asyncio.create_task(site.chat(max_tokens=900, ignore_eos=True))
+        await until(lambda: any(sim.model.gauges.decoding for sim in site.sims))
+        first = next(sim for sim in site.sims if sim.model.gauges.decoding)
+        assert site.records()[-1]["engine"] == f"sim{site.sims.index(first)}"
+        await client.messages.create(**claude_code_turn(1, instructions))
+        assert site.records()[-1]["cached_tokens"] >= 256
+        busy.cancel()
+
+
 async def test_a_cut_event_stream_makes_each_sdk_raise():
     async with simulated() as site, claude(site) as client:
         site.sim.faults.close_after_tokens = 6
@@ -97,7 +115,6 @@ class Verdict(BaseModel):
     wet: bool
 
 
-@BOTH
 async def test_tools_schemas_choices_and_the_tokenizer(site_of):
     async with site_of() as site:
         client, ask = (
@@ -123,7 +140,6 @@ async def test_tools_schemas_choices_and_the_tokenizer(site_of):
         ] == "țară"
 
 
-@BOTH
 async def test_langchain(site_of):
     async with site_of() as site:
         where = {"base_url": f"{site.url}/v1", "api_key": "key-acme", "model": "m"}
@@ -162,7 +178,6 @@ async def pooling_site(kind):
         yield await stack.enter_async_context(attached(engines))
 
 
-@BOTH
 async def test_embeddings_rerank_and_score(pooling_site):
     site, texts = pooling_site, [f"text number {n}" for n in range(10)]
     many = await site.openai().embeddings.create(model="embed", input=texts)

@@ -8,6 +8,7 @@ from gateway.lab.workload import Traffic, generate, percentile
 from gateway.simulator.model import EngineSpec
 
 SPYRE = EngineSpec(step_s=0.05, chunk_s=0.3)
+GROWING = replace(SPYRE, step_token_s=1e-5)
 STOCK = replace(SPYRE, platform="stock", blocks=700)
 CHATS = Traffic(
     count=150, per_s=0.4, prompt_tokens=(100, 900), output_tokens=(10, 150), open_ended=0.3
@@ -28,7 +29,7 @@ def by_arrival(results):
     return {each.arrival: each for each in results}
 
 
-@pytest.mark.parametrize("spec", [SPYRE, replace(SPYRE, max_batch_tkv=8192), STOCK])
+@pytest.mark.parametrize("spec", [SPYRE, replace(SPYRE, max_batch_tkv=8192), GROWING, STOCK])
 def test_coasting_changes_nothing_that_a_bare_engine_does(spec):
     exact, quick = (
         by_arrival(Replay([spec], None, coasting=c).run(ARRIVALS)) for c in (False, True)
@@ -39,7 +40,9 @@ def test_coasting_changes_nothing_that_a_bare_engine_does(spec):
         assert quick[arrival].total_s == pytest.approx(exact[arrival].total_s)
 
 
-@pytest.mark.parametrize("specs", [[SPYRE], [SPYRE] * 2, [replace(SPYRE, plugin="2.0")], [STOCK]])
+@pytest.mark.parametrize(
+    "specs", [[SPYRE], [SPYRE] * 2, [replace(SPYRE, plugin="2.0")], [GROWING], [STOCK]]
+)
 def test_coasting_predicts_what_the_exact_replay_does(specs):
     exact, quick = (Replay(specs, Lanes(), coasting=c).run(ARRIVALS) for c in (False, True))
     assert {r.arrival: r.fingerprint for r in quick} == {r.arrival: r.fingerprint for r in exact}

@@ -1,3 +1,4 @@
+import asyncio
 import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
@@ -9,7 +10,7 @@ from gateway.lab.plan.request_log import read_log, to_arrivals
 from gateway.lab.replay import Replay
 from gateway.lab.workload import Traffic, generate, percentile
 from gateway.simulator.model import EngineSpec
-from tests.harness import simulated, until, words
+from tests.harness import simulated, spec, until, words
 from tests.lab.commands import answer, configure, launched, refusal, write, write_lines
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -30,39 +31,43 @@ def record(at_s=0, **fields):
     } | fields
 
 
-def records_of(results):
-    for each in results:
-        times = {"queue_s": each.queue_s, "ttft_s": each.ttft_s, "total_s": each.total_s}
-        sizes = {
-            "prompt_tokens": each.arrival.prompt_tokens,
-            "completion_tokens": each.output_tokens,
-        }
-        yield record(each.arrival.at_s, max_tokens=each.arrival.max_tokens, **times, **sizes)
-
-
 def shared_tokens(first, second):
     pairs = enumerate(zip(first.ids(), second.ids(), strict=False))
     return next((n for n, (a, b) in pairs if a != b), None)
 
 
-def test_timings_from_one_busy_run_predict_another(tmp_path):
-    engine = EngineSpec(step_s=0.04, chunk_s=0.5)
-    first = Traffic(count=120, per_s=0.6, prompt_tokens=(100, 1500), output_tokens=(20, 100))
+async def test_the_timings_that_the_gateway_measured_reach_the_plan(tmp_path):
+    async with simulated(spec(step_s=0.02, step_token_s=0.00005, chunk_s=0.05)) as site:
+        long = {"max_tokens": 12, "ignore_eos": True}
+        await site.chat(**long)
+        await asyncio.gather(*(site.chat(words(n * 100), **long) for n in (3, 4, 5, 5)))
+        for _ in range(6):
+            await site.chat(max_tokens=1)
+        pace = site.ledger.timing.pace
+    (tmp_path / "log").write_bytes(site.output.getvalue())
+    config = configure(tmp_path, launched())
+    found = await asyncio.to_thread(answer, "plan", "--config", config, "--log", tmp_path / "log")
+    timing = found["traffic"]["timings"]["main"]
+    assert timing["source"] == "measured"
+    assert timing["step_token_s"] == pace.step_token_s > 0
+
+
+def test_timings_from_a_log_predict_other_traffic(tmp_path):
+    pace = {"step_s": 0.04, "step_token_s": 2e-6, "chunk_s": 0.5}
+    early = {"step_s": 0.09, "step_token_s": 0, "chunk_s": 0.7}
+    entries = [record(n, engine_pace=early if n < 5 else pace) for n in range(9)]
+    log = write_lines(tmp_path / "log", entries)
     second = Traffic(count=200, per_s=0.4, prompt_tokens=(900, 2000), output_tokens=(50, 200))
-    log = write_lines(
-        tmp_path / "log", records_of(Replay([engine], Lanes()).run(generate([first])))
-    )
     workload = write(tmp_path / "next.yaml", {"traffic": [second.model_dump(mode="json")]})
     config = configure(tmp_path, launched())
     found = answer("plan", "--config", config, "--log", log, "--workload", workload, "--cards", 1)
-    timing, ranking = found["traffic"]["timings"]["main"], found["traffic"]["ranking"]
-    assert (timing["step_s"], timing["chunk_s"]) == pytest.approx((0.04, 0.5), rel=0.05)
+    ranking = found["traffic"]["ranking"]
     assert {each["split"]: each["timings"] for each in ranking} == {
         "1 x 1/3072/16": "measured",
         "1 x 1/8192/4": "assumed",
     }
     predicted = next(each for each in ranking if each["configured"])["lanes"]["interactive"]
-    real = [each.ttft_s for each in Replay([engine], Lanes()).run(generate([second]))]
+    real = [each.ttft_s for each in Replay([EngineSpec(**pace)], Lanes()).run(generate([second]))]
     for rank in (50, 95):
         assert predicted[f"ttft_p{rank}_s"] == pytest.approx(percentile(real, rank), rel=0.1)
 

@@ -12,6 +12,7 @@ from gateway.config.schema import Lanes
 from gateway.lab.bench.scenarios import (
     CHUNK_S,
     EXTRACTION,
+    GROWING,
     RETRIEVAL,
     STEP_S,
     STOCK,
@@ -31,6 +32,7 @@ ENGINES = [
     replace(SMALL, max_batch_size=8, blocks=40, max_batch_tkv=2048),
     replace(SMALL, max_batch_size=1),
     replace(SMALL, prefix_caching=False),
+    replace(SMALL, step_token_s=0.0003),
     replace(SMALL, plugin="2.0", max_batch_tkv=2048),
     replace(SMALL, plugin="1.10", prefix_caching=False),
     replace(SMALL, platform="stock", max_batch_size=8, blocks=130),
@@ -115,7 +117,7 @@ def test_a_spyre_engine_is_never_sent_what_it_cannot_start(spec, seed):
     assert replay.machines[0].model.totals.peak_waiting <= 2
 
 
-@pytest.mark.parametrize("scenario", [EXTRACTION, RETRIEVAL], ids=lambda each: each.name)
+@pytest.mark.parametrize("scenario", [EXTRACTION, RETRIEVAL, *GROWING], ids=lambda each: each.name)
 def test_chats_under_a_flood_see_a_nearly_idle_engine(scenario):
     idle, flooded = [], []
     for seed in range(3):
@@ -135,11 +137,14 @@ def test_chats_under_a_flood_see_a_nearly_idle_engine(scenario):
         slow, quick = ([getattr(each, name) for each in run] for run in (flooded, idle))
         return percentile(slow, 95) / percentile(quick, 95)
 
-    assert slowdown("ttft_s") <= 1.5
+    added_s = percentile((each.ttft_s for each in idle), 95) * (slowdown("ttft_s") - 1)
+    spec = scenario.spec
+    assert added_s <= spec.chunk_s + spec.step_s + spec.step_token_s * spec.volume_limit
+    assert slowdown("ttft_s") <= 1.5 or scenario in GROWING
     assert slowdown("total_s") <= 2
 
 
-@pytest.mark.parametrize("scenario", [EXTRACTION, RETRIEVAL], ids=lambda each: each.name)
+@pytest.mark.parametrize("scenario", [EXTRACTION, RETRIEVAL, *GROWING], ids=lambda each: each.name)
 def test_background_alone_is_as_quick_as_the_bare_engine(scenario):
     arrivals = generate([scenario.documents])
     ours, bare = (Replay([scenario.spec], lanes).run(arrivals) for lanes in (PATIENT, None))

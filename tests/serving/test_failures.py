@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from contextlib import AsyncExitStack
 
 import openai
@@ -67,6 +68,29 @@ async def test_background_work_waits_out_a_restart_and_a_person_is_told_at_once(
         await stack.enter_async_context(serve(spec(step_s=0), port=sim.port))
         assert (await later).status_code == 200
         assert text_of(await begun) and site.record(begun.result())["completion_tokens"] == 960
+
+
+async def test_background_work_outlasts_twenty_minutes_without_an_engine(monkeypatch):
+    async with AsyncExitStack() as stack:
+        first_run = await stack.enter_async_context(AsyncExitStack())
+        sim = await first_run.enter_async_context(serve(spec()))
+        site = await stack.enter_async_context(attached([entry(sim)]))
+        site.http.timeout = None
+        begun = asyncio.create_task(site.chat(stream=True, headers=BACKGROUND, **LONG))
+        await until(lambda: any(each.generated > 20 for each in site.ledger.running))
+        await first_run.aclose()
+        later = asyncio.create_task(site.chat(words(400), headers=BACKGROUND))
+        await until(lambda: site.gateway.fleet.pools["m"].scheduler.queued("background") == 2)
+
+        # The event loop reads this clock too, so every timer of those minutes goes off.
+        clock = time.monotonic
+        for skipped_s in range(5, 1205, 5):
+            monkeypatch.setattr(time, "monotonic", lambda ahead=skipped_s: clock() + ahead)
+            await asyncio.sleep(0.002)
+        await stack.enter_async_context(serve(spec(), port=sim.port))
+        assert text_of(await begun) == text_of(await site.chat(**LONG))
+        assert site.record(await later)["queue_s"] >= 1200
+        assert (await later).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """The main job, through the official SDK: isolation, admission, lanes and the record."""
 
 import asyncio
+import gc
 import json
+import random
+import weakref
 
 import openai
 import pytest
@@ -10,13 +13,6 @@ from gateway.simulator.faults import Faults
 from tests.harness import BACKGROUND, attached, say, simulated, spec, tenant, until, words
 
 PATIENT = {"lanes": {"interactive": {"max_wait_s": 600}}}
-
-
-@pytest.fixture(params=["simulator", pytest.param("real", marks=pytest.mark.real)])
-def site_of(request):
-    if request.param == "real":
-        return lambda: attached([request.getfixturevalue("real_engine").entry], **PATIENT)
-    return lambda: simulated(**PATIENT)
 
 
 def ask(client, content, max_tokens=1, **options):
@@ -104,6 +100,104 @@ async def test_a_hang_up_frees_everything(phase, stream):
         assert {each["outcome"] for each in site.records()} == {"client_gone"}
         assert site.sim.model.totals.finished["abort"] == 1
         assert (await site.chat(name="globex")).status_code == 200
+
+
+async def test_staggered_hang_ups_under_contention_leave_full_capacity():
+    async with simulated(spec(max_batch_size=10)) as site:
+        long, draws = {"max_tokens": 900, "ignore_eos": True}, random.Random(0)
+        for _ in range(3):
+            calls = [
+                asyncio.create_task(site.chat(words(n * 5), stream=n % 2 == 0, **long))
+                for n in range(20)
+            ]
+            for call in draws.sample(calls, len(calls)):
+                await asyncio.sleep(draws.uniform(0, 0.01))
+                call.cancel()
+        await site.settled()
+        await until(lambda: not any(site.sim.model.gauges))
+        await until(lambda: not site.engine.link.client._session.connector._acquired)
+        calls = asyncio.gather(*(site.chat(max_tokens=200, ignore_eos=True) for _ in range(10)))
+        await until(lambda: site.sim.model.gauges.decoding == 10)
+        assert {each.status_code for each in await calls} == {200}
+
+
+async def test_attempts_that_an_sdk_gave_up_on_never_reach_the_engine():
+    async with simulated(spec(max_batch_size=1, step_s=0.05)) as site:
+        hog = asyncio.create_task(site.chat(max_tokens=900, ignore_eos=True))
+        await until(lambda: site.sim.model.gauges.decoding)
+        client = site.openai().with_options(timeout=0.3, max_retries=1)
+        with pytest.raises(openai.APITimeoutError):
+            await ask(client, "hi", service_tier="flex")
+        await until(lambda: len(site.records()) == 2)
+        hog.cancel()
+        await site.settled()
+        assert {each["outcome"] for each in site.records()} == {"client_gone"}
+        assert len(site.sim.requests) == 1
+
+
+async def test_a_busy_responses_call_queues_and_then_gets_a_503_never_a_429():
+    one_seat, lanes = spec(max_batch_size=1), {"interactive": {"max_wait_s": 1}}
+    async with simulated(one_seat, lanes=lanes) as site:
+        body = {"model": "m", "input": "hi", "max_output_tokens": 16}
+        calls = [site.http.post("/v1/responses", json=body) for _ in range(3)]
+        assert {each.status_code for each in await asyncio.gather(*calls)} == {200}
+        site.sim.faults.hang = True
+        hog = asyncio.create_task(site.chat())
+        await until(lambda: site.ledger.seats)
+        assert (await site.http.post("/v1/responses", json=body)).status_code == 503
+        hog.cancel()
+
+
+async def test_a_client_sets_neither_the_engines_request_id_nor_its_priority():
+    async with simulated() as site:
+        headers = {"x-request-id": "same", "x-vllm-priority": "-9"}
+        await asyncio.gather(site.chat(headers=headers), site.chat(headers=headers))
+        sent = [each.headers for each in site.sim.requests]
+        assert len({each["x-request-id"] for each in sent} - {"same"}) == 2
+        assert not any("x-vllm-priority" in each for each in sent)
+
+
+async def test_a_slow_tokenizer_holds_up_neither_probes_nor_other_tenants():
+    async with simulated(spec(max_model_len=32768, chunk_tokens=8192)) as site:
+        (method, tokenize), may_answer = site.sim._routes["/tokenize"], asyncio.Event()
+
+        async def slowly(call):
+            await may_answer.wait()
+            return await tokenize(call)
+
+        site.sim._routes["/tokenize"] = method, slowly
+        long = asyncio.create_task(site.chat(words(30_000)))
+        await until(lambda: site.sim.requests)
+        assert (await site.chat(name="globex", stream=True)).status_code == 200
+        assert (await site.admin.get("/readyz")).status_code == 200 and not long.done()
+        may_answer.set()
+        assert (await long).status_code == 200
+
+
+async def test_a_request_is_freed_however_it_ends_with_no_help_from_the_collector():
+    bodies = weakref.WeakSet()
+    one_seat, lanes = spec(max_batch_size=1), {"interactive": {"max_wait_s": 0.2}}
+    async with simulated(one_seat, lanes=lanes) as site:
+
+        async def started(**fields):
+            call = asyncio.create_task(site.chat(max_tokens=600, ignore_eos=True, **fields))
+            running = site.ledger.background if fields else site.ledger.interactive
+            await until(lambda: any(each.generated for each in running))
+            bodies.update(each.answer.call for each in site.gateway.pipeline.active)
+            return call
+
+        gc.disable()
+        try:
+            yielded, hung_up = await started(headers=BACKGROUND), await started()
+            late = asyncio.create_task(site.chat())
+            await until(lambda: site.gateway.fleet.pools["m"].scheduler.queued("interactive"))
+            bodies.update(each.answer.call for each in site.gateway.pipeline.active)
+            assert len(bodies) == 3 and (await late).status_code == 503
+            hung_up.cancel()
+            assert site.record(await yielded)["preemptions"]["yield"] == 1
+            await until(lambda: not bodies, timeout_s=5)
+        finally:
+            gc.enable()
 
 
 @pytest.mark.real

@@ -7,7 +7,17 @@ import pytest
 
 from gateway.apis.text import CARRIED
 from gateway.serving.relay import Relay
-from tests.harness import BACKGROUND, attached, events, say, simulated, streamed_text, until, words
+from tests.harness import (
+    BACKGROUND,
+    attached,
+    events,
+    say,
+    simulated,
+    spec,
+    streamed_text,
+    until,
+    words,
+)
 
 # The small model goes on repeating this, and most of its characters take several tokens.
 REFRAIN = "și țară 🙂 " * 6
@@ -15,13 +25,6 @@ ASK = {"messages": [*say("Repeat."), {"role": "assistant", "content": REFRAIN + 
 ASK |= {"continue_final_message": True, "add_generation_prompt": False}
 GREEDY = {"model": "m", "temperature": 0, "ignore_eos": True}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
-
-
-@pytest.fixture(params=["simulator", pytest.param("real", marks=pytest.mark.real)])
-def site_of(request):
-    if request.param == "real":
-        return lambda: attached([request.getfixturevalue("real_engine").entry])
-    return simulated
 
 
 @pytest.fixture
@@ -142,6 +145,24 @@ async def test_background_work_steps_aside_for_a_chat_and_loses_nothing(fields):
         for n, call in enumerate(calls):
             calm = await site.chat(f"job {n}", max_tokens=300, ignore_eos=True)
             assert summary(call.result()) == summary(calm)
+
+
+async def test_long_answers_step_aside_where_they_make_a_chats_steps_slow():
+    growing = spec(step_s=0.005, step_token_s=0.0001)
+    async with simulated(growing) as site:
+        fields = {"max_tokens": 40, "ignore_eos": True, "name": "globex"}
+        prompts = [words(450) for _ in range(2)]
+        calls = [
+            asyncio.create_task(site.chat(each, headers=BACKGROUND, **fields)) for each in prompts
+        ]
+        await until(lambda: sum(each.generated > 10 for each in site.ledger.running) == 2)
+        chat = asyncio.create_task(site.chat(max_tokens=60, ignore_eos=True))
+        await until(lambda: any(each.generated > 5 for each in site.ledger.interactive))
+        assert site.sim.model.gauges.decoding == 1
+        await chat
+        for prompt, reply in zip(prompts, await asyncio.gather(*calls), strict=True):
+            assert site.record(reply)["preemptions"]["yield"] == 1
+            assert summary(reply)[0] == summary(await site.chat(prompt, **fields))[0]
 
 
 async def test_answers_that_cannot_yield_leave_a_seat_free_instead():

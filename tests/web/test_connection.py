@@ -44,6 +44,18 @@ async def test_slow_and_oversized_requests_are_refused(sent, status):
         assert (await site.chat(name="globex")).status_code == 200
 
 
+async def test_an_idle_connection_outlives_the_header_timeout_and_common_clients_limits():
+    async with (
+        simulated(server={"header_timeout_s": 0.2}) as site,
+        connect(site) as (reader, writer),
+    ):
+        for _ in range(2):
+            writer.write(b"HEAD /nowhere HTTP/1.1\r\nhost: a\r\n\r\n")
+            assert b" 404 " in await reader.readuntil(b"\r\n\r\n")
+            await asyncio.sleep(0.5)
+        assert site.gateway.public_port.config.timeout_keep_alive > 90  # Go's, the longest
+
+
 async def test_connections_past_the_limit_are_refused_and_probes_still_answer():
     async with simulated(server={"max_connections": 1}) as site:
         async with connect(site), connect(site) as (reader, _):

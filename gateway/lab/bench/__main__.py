@@ -22,7 +22,7 @@ def simulated_lanes() -> Sequence[Part]:
 
 def real_lanes() -> Sequence[Part]:
     with real.engine() as engine:
-        rows = lanes.measure([scenarios.REAL], seeds=1, engine=engine)
+        rows = lanes.measure([scenarios.REAL], seeds=3, engine=engine)
     return [lanes.table("Lanes on the real engine", rows)]
 
 

@@ -118,7 +118,12 @@ def _compare(config_file: Path, first: Path, second: Path) -> Table:
     assert taught
     speed = taught.timings["real"]
     asked = Question(
-        log=second, rank=False, offline=True, step_s=speed.step_s, chunk_s=speed.chunk_s
+        log=second,
+        rank=False,
+        offline=True,
+        step_s=speed.step_s,
+        step_token_s=speed.step_token_s,
+        chunk_s=speed.chunk_s,
     )
     forecast = make_plan(config, asked).traffic
     assert forecast
@@ -133,8 +138,9 @@ def _compare(config_file: Path, first: Path, second: Path) -> Table:
         "TTFT on real vLLM on the CPU, predicted from another run",
         ["Lane", "Requests", "Percentile", "Measured (s)", "Predicted (s)", "Error %"],
         rows,
-        f"The other run had {taught.requests} requests, and gave a step of {show(speed.step_s)} s "
-        f"and a chunk of {show(speed.chunk_s)} s.",
+        f"The other run had {taught.requests} requests, and gave a step of {show(speed.step_s)} s, "
+        f"{show(1000 * speed.step_token_s)} s more for 1,000 tokens held, and a chunk of "
+        f"{show(speed.chunk_s)} s.",
     )
 
 

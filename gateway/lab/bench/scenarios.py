@@ -108,6 +108,13 @@ def _on_plugin_1(scenario: Scenario) -> Scenario:
     return replace(scenario, name=f"{scenario.name} on plugin 1.x", spec=spec)
 
 
+def _with_growing_steps(scenario: Scenario, full_tokens: int) -> Scenario:
+    """A lone chat's step takes a third as long as a full batch's."""
+    spec = replace(scenario.spec, step_s=STEP_S / 3, step_token_s=2 / 3 * STEP_S / full_tokens)
+    return replace(scenario, name=f"{scenario.name} steps grow with the batch", spec=spec)
+
+
+GROWING = [_with_growing_steps(EXTRACTION, 30_000), _with_growing_steps(RETRIEVAL, 110_000)]
 VARIED = [
     variant
     for each in (EXTRACTION, RETRIEVAL)

@@ -47,7 +47,7 @@ def flood(scenario: Scenario, lanes: Lanes) -> list[Cell]:
 
 
 def other_traffic() -> Table:
-    rows = [[each.name, *flood(each, _lanes())] for each in scenarios.VARIED]
+    rows = [[each.name, *flood(each, _lanes())] for each in (*scenarios.VARIED, *scenarios.GROWING)]
     return Table("Other traffic, in virtual time", ("Traffic", *_COLUMNS), rows)
 
 

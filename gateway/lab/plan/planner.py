@@ -46,6 +46,7 @@ class Question:
     cards: int = MAX_CARDS
     rank: bool = True
     step_s: float | None = None
+    step_token_s: float = 0
     chunk_s: float | None = None
 
 
@@ -113,7 +114,7 @@ def _forecast(
     names = [name for name, meant in config.models.items() if meant == model]
     log = read_log(question.log, names) if question.log else None
     if log:
-        units = dict(zip(units, calibrate(log.records, units, policy), strict=True))
+        units = calibrate(log.records, units)
     units = {name: _with_given_speed(unit, question) for name, unit in units.items()}
     arrivals = _describe(config, question.workload) if question.workload else []
     arrivals = arrivals or to_arrivals(log.records if log else [])
@@ -150,7 +151,13 @@ def _unit(capacity: Capacity) -> Unit:
 def _with_given_speed(unit: Unit, question: Question) -> Unit:
     if not (question.step_s and question.chunk_s):
         return unit
-    speed = Speed(question.step_s, question.chunk_s, unit.shape.chunk_tokens, "given")
+    speed = Speed(
+        step_s=question.step_s,
+        step_token_s=question.step_token_s,
+        chunk_s=question.chunk_s,
+        chunk_tokens=unit.shape.chunk_tokens,
+        source="given",
+    )
     return replace(unit, speed=speed)
 
 

@@ -27,6 +27,12 @@ _GENERATING = ("/completions", "/responses", "/messages")
 _DEMAND = {"completed", "client_gone", "queue_timeout", "queue_full", "no_engine", "engine_error"}
 
 
+class LoggedPace(BaseModel):
+    chunk_s: Annotated[Duration, Field(gt=0)]
+    step_s: Duration
+    step_token_s: Duration
+
+
 class Logged(BaseModel):
     """The fields of a record that planning needs."""
 
@@ -35,10 +41,9 @@ class Logged(BaseModel):
     lane: Lane
     outcome: str
     engine: str | None = None
-    queue_s: Duration | None = None
+    engine_pace: LoggedPace | None = None
     ttft_s: Duration | None = None
     total_s: Duration = 0
-    stalled_s: Duration = 0
     prompt_tokens: Tokens | None = None
     cached_tokens: Tokens | None = None
     completion_tokens: Tokens = 0

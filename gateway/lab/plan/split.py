@@ -15,9 +15,10 @@ ASSUMED_CHUNK_TOKENS = 512
 _PLUGINS: dict[Rules, Plugin] = {Rules.WORST_CASE: "2.0", Rules.ALIGNED: "1.10"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Speed:
     step_s: float = ASSUMED_STEP_S
+    step_token_s: float = 0  # added to a step for each token that its batch holds
     chunk_s: float = ASSUMED_STEP_S * ASSUMED_CHUNK_STEPS
     chunk_tokens: int = ASSUMED_CHUNK_TOKENS
     source: Literal["measured", "given", "assumed"] = "assumed"
@@ -49,6 +50,7 @@ class Unit:
             prefix_caching=shape.prefix_caching,
             host_blocks=shape.host_blocks,
             step_s=speed.step_s,
+            step_token_s=speed.step_token_s,
             chunk_s=speed.chunk_s * shape.chunk_tokens / speed.chunk_tokens,
         )
 

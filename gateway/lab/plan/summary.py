@@ -82,9 +82,9 @@ def _forecast(forecast: Forecast) -> Iterator[Part]:
     )
     yield Table(
         "Timings",
-        ["Engine", "Step (s)", "Chunk (s)", "Chunk tokens", "Source"],
+        ["Engine", "Step (s)", "Per 1,000 tokens held (s)", "Chunk (s)", "Chunk tokens", "Source"],
         [
-            [name, s.step_s, s.chunk_s, s.chunk_tokens, s.source]
+            [name, s.step_s, 1000 * s.step_token_s, s.chunk_s, s.chunk_tokens, s.source]
             for name, s in forecast.timings.items()
         ],
         "Assumed timings are a guess: trust the order of the splits more than the seconds. "

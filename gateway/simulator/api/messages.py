@@ -11,6 +11,8 @@ from gateway.simulator.api.generation import Delta, Generation, SamplingBody
 from gateway.simulator.api.prompts import Message, encode_chat, text_of
 from gateway.simulator.api.structured import choose_tool
 
+_ATTRIBUTION = "x-anthropic-billing-header"
+
 
 class CountBody(SamplingBody):
     model: str
@@ -20,7 +22,10 @@ class CountBody(SamplingBody):
     tool_choice: Json | None = None
 
     def turns(self) -> list[Message]:
-        system = [Message(role="system", content=self.system)] if self.system else []
+        content = self.system
+        if isinstance(content, list):  # vLLM drops Claude Code's attribution
+            content = [each for each in content if not text_of([each]).startswith(_ATTRIBUTION)]
+        system = [Message(role="system", content=content)] if content else []
         return system + [turn for message in self.messages for turn in _as_chat(message)]
 
     def functions(self) -> list[Json]:

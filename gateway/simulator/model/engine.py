@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -139,24 +140,30 @@ class EngineModel:
         steps = self._steady_steps(within_s)
         if steps < 1:
             return Skipped(0, 0.0, {})
-        batch = self._scheduler.running
+        batch, duration_s = self._scheduler.running, self.decode_s(steps)
         for request in batch:
             request.writer.write_prose(steps)
             request.truth.output_tokens += steps
         self._scheduler.decode(steps)
         self._record_peaks()
         self.totals.steps += steps
-        self.totals.busy_s += steps * self.spec.step_s
+        self.totals.busy_s += duration_s
         self.totals.output_tokens += steps * len(batch)
-        return Skipped(steps, steps * self.spec.step_s, {r.id: r.tokens[-steps:] for r in batch})
+        return Skipped(steps, duration_s, {r.id: r.tokens[-steps:] for r in batch})
+
+    def decode_s(self, steps: float) -> float:
+        """How long the next steps would take, if they only decoded the running batch."""
+        batch = self._scheduler.running
+        growth_s = self.spec.step_token_s * len(batch) * (steps + 1) / 2
+        return steps * (self._scheduler.step_s(batch) + growth_s)
 
     def _steady_steps(self, within_s: float) -> int:
         batch = self._scheduler.running
         if not batch or any(request.writer.may_end for request in batch):
             return 0
         limit = min(request.tokens_left for request in batch) - 1
-        if limit * self.spec.step_s > within_s:
-            limit = int(within_s / self.spec.step_s) if within_s > 0 else 0
+        if self.decode_s(limit) > within_s:
+            limit = bisect_right(range(1, limit), within_s, key=self.decode_s)
         return self._scheduler.steady_steps(limit)
 
     def _allowed_tokens(self, prompt_tokens: int, max_tokens: int | None) -> int:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gateway.simulator.model.blocks import BlockPool
@@ -36,6 +37,11 @@ class Scheduler(ABC):
     def decode(self, steps: int) -> None:
         """Allocate for this many tokens of every running request."""
         self.pool.decode(self.running, steps)
+
+    def step_s(self, decoding: Iterable[Request]) -> float:
+        """How long the step takes that brings these requests to where they now are."""
+        tokens = sum([each.computed for each in decoding]) if self.spec.step_token_s else 0
+        return self.spec.step_s + self.spec.step_token_s * tokens
 
     def remove(self, request: Request, leak: bool = False) -> None:
         if request is self.prefilling:

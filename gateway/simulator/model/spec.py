@@ -32,6 +32,8 @@ class EngineSpec:
     prefix_caching: bool = True
     host_blocks: int = 0
     step_s: float = 0.0
+    step_token_s: float = 0.0
+    """Added to a step for each token that its decoding sequences hold."""
     chunk_s: float = 0.0
 
     def __post_init__(self) -> None:
@@ -42,8 +44,8 @@ class EngineSpec:
         for name in sizes:
             if (size := getattr(self, name)) is not None and size < 1:
                 raise ValueError(f"{name} must be at least 1")
-        if min(self.step_s, self.chunk_s, self.host_blocks) < 0:
-            raise ValueError("step_s, chunk_s and host_blocks cannot be negative")
+        if min(self.step_s, self.step_token_s, self.chunk_s, self.host_blocks) < 0:
+            raise ValueError("step_s, step_token_s, chunk_s and host_blocks cannot be negative")
         if self.platform == "spyre":
             self._check_spyre()
 

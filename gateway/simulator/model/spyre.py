@@ -143,7 +143,7 @@ class SpyreScheduler(Scheduler):
         if not self.running:
             return None
         self.decode(1)
-        return Step(self.spec.step_s, list(self.running))
+        return Step(self.step_s(self.running), list(self.running))
 
     def _fits_now(self, batch: list[Request]) -> bool:
         if len(batch) * self.spec.max_model_len <= self._volume_limit:

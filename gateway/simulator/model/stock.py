@@ -92,7 +92,8 @@ class StockScheduler(Scheduler):
         prefill = sum(tokens for tokens in grants.values() if tokens > 1)
         self.totals.prefill_steps += prefill > 0
         share = prefill / self.spec.chunk_tokens
-        return self.spec.step_s * (1 - share) + self.spec.chunk_s * share
+        step_s = self.step_s(request for request, tokens in grants.items() if tokens == 1)
+        return step_s * (1 - share) + self.spec.chunk_s * share
 
 
 def _uncomputed(request: Request) -> int:
