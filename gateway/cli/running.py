@@ -23,7 +23,7 @@ def run(config: Config, path: Path | None, companion: Companion | None = None) -
     logging.basicConfig(level=logging.WARNING if companion else logging.INFO, format="%(message)s")
     _raise_file_limit()
     # Threads do the heavy work, and must give the event loop its turn promptly.
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(0.0002)
     with asyncio.Runner(loop_factory=_loop_factory()) as runner:
         runner.run(_serve(config, path, companion))
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from gateway.scheduling.forecast import peak_tokens
 from gateway.scheduling.job import Reservation
+from gateway.scheduling.peak import peak_tokens
 from gateway.scheduling.prefixes import common_pieces
 from gateway.scheduling.shape import Rules, Shape
 
@@ -13,14 +13,9 @@ def blocks_needed(shape: Shape, batch: Sequence[Reservation]) -> int:
     """Spyre reserves every answer's limit. A stock engine needs only the batch's peak."""
     if shape.spyre:
         return sum([each.blocks for each in batch]) - shared_blocks(shape, batch)
-    # A block for each sequence covers its last, partly filled one.
-    peak = peak_tokens(
-        (each.expected_tokens - each.generated, each.length + shape.block_tokens, each.seats)
-        for each in batch
-    )
     most = sum([each.blocks for each in batch])
     longest = max([each.prompt_tokens for each in batch], default=0)
-    needed = min(most, shape.blocks_for(peak)) - shared_blocks(shape, batch)
+    needed = min(most, shape.blocks_for(peak_tokens(batch))) - shared_blocks(shape, batch)
     return max(needed, shape.blocks_for(longest))
 
 

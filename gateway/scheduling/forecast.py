@@ -1,18 +1,15 @@
-"""How long answers will be, and how much memory a batch will need at its peak.
-
-After the Past-Future scheduler (Gong et al., arXiv 2507.10150).
-"""
+"""How long answers will be, judged by recent ones."""
 
 import math
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Iterable
 
 _HISTORY = 256
 _MIN_HISTORY = 4
-# Lower keeps a stock engine fuller, and makes it preempt more often.
-_LOWEST_QUANTILE = 0.37
-_GOLDEN_RATIO = 0.618033988749895
+_LIKELY_QUANTILE = 0.8
+# The odds are worked out again once this part of the history is new.
+_STALE_PART = 1 / 32
 
 
 class OutputLengths:
@@ -21,6 +18,9 @@ class OutputLengths:
     def __init__(self) -> None:
         self._recent: deque[float] = deque()
         self._sorted: list[float] = []
+        self._ends: list[float] = []
+        self._odds = [1.0]  # of running past none of `_ends`, the first, the first two, ...
+        self._unweighed = 0
 
     def observe(self, tokens: int, cut_off: bool) -> None:
         length = math.inf if cut_off else tokens
@@ -28,33 +28,35 @@ class OutputLengths:
         insort(self._sorted, length)
         if len(self._recent) > _HISTORY:
             self._sorted.remove(self._recent.popleft())
+        self._unweighed += 1
 
-    def quantile(self, turn: int) -> float:
-        """Spreads requests evenly over the longer lengths, with no randomness."""
-        return _LOWEST_QUANTILE + (turn * _GOLDEN_RATIO) % 1 * (1 - _LOWEST_QUANTILE)
-
-    def expect(self, so_far: int, most: int, quantile: float, unfinished: int) -> int:
-        """A likely final length for an answer that has reached `so_far` tokens."""
+    def expect(self, so_far: int, most: int, unfinished: int) -> int:
+        """A length that an answer which has reached `so_far` tokens is unlikely to pass."""
         lengths = self._sorted
         if len(lengths) < _MIN_HISTORY:
             return most
         longer = bisect_right(lengths, so_far)
         # Short answers finish first, so those still running count as longer than any seen.
-        rank = longer + int((len(lengths) - longer) * quantile * (1 + unfinished / len(lengths)))
+        quantile = _LIKELY_QUANTILE * (1 + unfinished / len(lengths))
+        rank = longer + int((len(lengths) - longer) * quantile)
         if rank >= len(lengths):
             margin = 1 + 2 * unfinished / len(lengths)
             return int(min(most, max(lengths[-1] * margin, 1.5 * so_far + 1)))
         return int(min(most, lengths[rank]))
 
+    def weigh(self, unfinished: Iterable[int]) -> None:
+        """Bring the odds up to date: a Kaplan-Meier estimate, given the answers still running."""
+        if self._unweighed <= _STALE_PART * len(self._sorted):
+            return
+        lengths, running = self._sorted, sorted(unfinished)
+        self._ends, self._odds, self._unweighed = [n for n in lengths if n < math.inf], [1.0], 0
+        for rank, end in enumerate(self._ends):
+            reached = len(lengths) - rank + len(running) - bisect_left(running, end)
+            # One more, never seen, leaves a chance of passing the longest so far.
+            self._odds.append(self._odds[-1] * reached / (reached + 1))
 
-def peak_tokens(sequences: Iterable[tuple[int, int, int]]) -> int:
-    """The most that (steps left, length, count) sequences hold, growing a token each step.
-
-    Memory peaks just before a sequence ends, so only those moments are checked.
-    """
-    peak = held = alive = 0
-    for steps_left, length, count in sorted(sequences, reverse=True):
-        held += length * count
-        alive += count
-        peak = max(peak, held + alive * steps_left)
-    return peak
+    def odds(self, so_far: int, steps: Iterable[int]) -> list[float]:
+        """That an answer of `so_far` tokens is still running after each number of steps."""
+        ends, odds = self._ends, self._odds
+        now = odds[bisect_right(ends, so_far)]
+        return [odds[bisect_right(ends, so_far + each)] / now for each in steps]

@@ -6,10 +6,15 @@ from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING
 
 from gateway.config.fields import Lane
+from gateway.scheduling.shape import Rules
 from gateway.scheduling.stalls import Stalls
 
 if TYPE_CHECKING:
     from gateway.scheduling.ledger import Ledger
+
+# An answer that may run to the end of the context seldom does. It is planned this far ahead, and
+# planned again if it gets there.
+HORIZON_TOKENS = 1024
 
 
 class Wait(StrEnum):
@@ -60,6 +65,15 @@ class Job:
     warm_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    """The tokens that an answer may hold at some moments ahead, as seen at one length."""
+
+    generated: int
+    means: list[float]
+    variances: list[float]
+
+
 @dataclass(eq=False, slots=True)
 class Reservation:
     """One call to one engine: the request itself, or a slice of its prompt."""
@@ -81,12 +95,19 @@ class Reservation:
     prefill_due: float = 0
     decoding_from: float | None = None
     generated: int = 0
-    quantile: float = 0.5
+    outlook: Outlook | None = None
     stalls: Stalls | None = None
 
     @property
     def length(self) -> int:
         return self.prompt_tokens + self.generated
+
+    @property
+    def horizon(self) -> int:
+        """The longest that its answer is planned to get."""
+        if self.job.max_tokens is None or self.ledger.shape.rules is Rules.PAUSING:
+            return min(self.max_tokens, self.generated + HORIZON_TOKENS)
+        return self.max_tokens
 
 
 def held_tokens(batch: Iterable[Reservation]) -> int:

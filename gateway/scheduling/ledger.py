@@ -13,9 +13,6 @@ from gateway.scheduling.shape import Rules, Shape
 from gateway.scheduling.stalls import StepClock
 from gateway.scheduling.timing import Timing
 
-# An answer that may run to the end of the context seldom does. It is planned this far ahead, and
-# planned again if it gets there.
-FORECAST_HORIZON_TOKENS = 1024
 STEP_SAMPLE_S = 0.05
 # Another interactive request is expected until this many steps after the last one.
 HEADROOM_STEPS = 400
@@ -55,7 +52,6 @@ class Ledger:
         self.fullness = 0.0  # roughly, and cheaply: volume is taken to be the blocks reserved
         self._peak_seats = 0
         self._most_blocks = 0
-        self._turns = 0
 
         self.paced_until = 0.0
         self._prefilled_at = self._chunk_seen_at = self._token_at = -math.inf
@@ -100,7 +96,6 @@ class Ledger:
         blocks = shape.blocks_for(prompt_tokens + max_tokens) * job.sequences
         chunks = shape.chunks(prompt_tokens, cached_tokens) * job.sequences
         draft = Reservation(job, self, prompt_tokens, max_tokens, 0, job.sequences, blocks, chunks)
-        draft.quantile = self.lengths[job.lane].quantile(self._turns)
         self.forecast(draft)
         return draft
 
@@ -111,14 +106,10 @@ class Ledger:
         return Reservation(job, self, tokens, 1, 1, seats=1, blocks=blocks, chunks=1, is_slice=True)
 
     def forecast(self, reservation: Reservation) -> None:
-        job, most = reservation.job, reservation.max_tokens
-        if job.max_tokens is None or self.shape.rules is Rules.PAUSING:
-            most = min(most, reservation.generated + FORECAST_HORIZON_TOKENS)
-        earlier = job.earlier_tokens
-        expected = self.lengths[job.lane].expect(
-            earlier + reservation.generated, earlier + most, reservation.quantile, len(self.running)
-        )
-        reservation.expected_tokens = expected - earlier
+        lengths, earlier = self.lengths[reservation.job.lane], reservation.job.earlier_tokens
+        so_far, most = earlier + reservation.generated, earlier + reservation.horizon
+        reservation.expected_tokens = lengths.expect(so_far, most, len(self.running)) - earlier
+        reservation.outlook = None
 
     def shortage(self, *joining: Reservation, leaving: Collection[Reservation] = ()) -> Wait | None:
         """The limit that would be passed if these requests joined and those left."""
@@ -172,7 +163,6 @@ class Ledger:
             self.background[reservation] = None
         self._count(reservation.seats, reservation.blocks)
         self._peak_seats = max(self._peak_seats, self.seats)
-        self._turns += 1
 
     def resize(self, reservation: Reservation, prompt_tokens: int) -> None:
         """Replace an estimate with the engine's count."""

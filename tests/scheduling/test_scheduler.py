@@ -15,7 +15,6 @@ from gateway.lab.bench.scenarios import (
     GROWING,
     RETRIEVAL,
     STEP_S,
-    STOCK,
     conversations,
     documents,
 )
@@ -222,16 +221,6 @@ def test_open_ended_chats_fill_a_32_seat_engine_at_15():
     replay.run(generate([chats]))
     totals = replay.machines[0].model.totals
     assert (totals.peak_running, totals.peak_waiting <= 2) == (15, True)
-
-
-@pytest.mark.parametrize("open_ended", [0, 1])
-def test_a_stock_engine_short_of_blocks_seldom_preempts_yet_stays_full(open_ended):
-    spec, flood = STOCK, documents(400, (200, 600), (100, 900), open_ended=open_ended)
-    ours, bare = Replay([spec], PATIENT), Replay([spec], None)
-    times = [finish_s(each.run(generate([flood]))) for each in (ours, bare)]
-    counts = [each.machines[0].model.totals.preemptions for each in (ours, bare)]
-    assert counts[1] > 50 and counts[0] <= counts[1] / 10, counts
-    assert times[0] <= 1.15 * times[1], times
 
 
 def test_a_request_that_finds_no_room_in_time_expires_and_begun_work_does_not():

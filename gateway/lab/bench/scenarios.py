@@ -100,6 +100,12 @@ STOCK = EngineSpec(
     step_s=0.02,
     chunk_s=0.1,
 )
+STOCK_FLOODS = {
+    "400 answers of known length": documents(400, (200, 600), (100, 900)),
+    "400 of unknown length": documents(400, (200, 600), (100, 900), open_ended=1),
+    "150 of unknown length": documents(150, (200, 600), (100, 900), open_ended=1),
+    "400 long, of unknown length": documents(400, (50, 200), (300, 1500), open_ended=1),
+}
 
 
 def _on_plugin_1(scenario: Scenario) -> Scenario:

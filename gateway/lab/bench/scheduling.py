@@ -99,18 +99,19 @@ def _huge_prompt() -> Iterator[list[Cell]]:
 
 
 def _stock() -> Iterator[list[Cell]]:
-    floods = {
-        "400 answers of known length": documents(400, (200, 600), (100, 900)),
-        "400 of unknown length": documents(400, (200, 600), (100, 900), open_ended=1),
-        "150 of unknown length": documents(150, (200, 600), (100, 900), open_ended=1),
-        "400 long, of unknown length": documents(400, (50, 200), (300, 1500), open_ended=1),
-    }
-    for name, traffic in floods.items():
-        replays = [Replay([scenarios.STOCK], lanes) for lanes in (_lanes(), None)]
-        times = [finish_s(replay.run(generate([traffic]))) for replay in replays]
-        counts = [replay.machines[0].model.totals.preemptions for replay in replays]
-        yield [f"Stock engine short of blocks, {name}: preemptions", *counts]
-        yield [f"Stock engine short of blocks, {name}: time", times[0] / times[1], 1]
+    for name, traffic in scenarios.STOCK_FLOODS.items():
+        runs = [stock_flood(traffic, seed) for seed in range(3)]
+        ours, bare, time_ratio = map(statistics.mean, zip(*runs, strict=True))
+        yield [f"Stock engine short of blocks, {name}: preemptions", ours, bare]
+        yield [f"Stock engine short of blocks, {name}: time", time_ratio, 1]
+
+
+def stock_flood(traffic: Traffic, seed: int) -> tuple[int, int, float]:
+    """Preemptions with the gateway and without it, and its time as a multiple."""
+    ours, bare = (Replay([scenarios.STOCK], lanes) for lanes in (_lanes(), None))
+    ours_s, bare_s = (finish_s(each.run(generate([traffic], seed))) for each in (ours, bare))
+    ours_count, bare_count = (each.machines[0].model.totals.preemptions for each in (ours, bare))
+    return ours_count, bare_count, ours_s / bare_s
 
 
 def _reuse() -> Iterator[list[Cell]]:
