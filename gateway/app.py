@@ -15,7 +15,7 @@ from gateway.batch.batches import Batches
 from gateway.batch.files import Files
 from gateway.batch.run import Shared
 from gateway.batch.window import Window
-from gateway.config.schema import Config, Tls
+from gateway.config.schema import Config, Tls, local_url
 from gateway.errors import ConfigError, GatewayError, Outcome
 from gateway.reload import Settings, Watcher, read_again
 from gateway.serving.fleet import Fleet
@@ -30,8 +30,6 @@ from gateway.tenants.salt import Salts
 from gateway.tenants.tenants import Tenants
 from gateway.web import admin, batches, callers, files, public, purge, status
 from gateway.web.server import Port, listen
-
-_ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Gateway:
@@ -116,9 +114,7 @@ class Gateway:
         port = await self._stack.enter_async_context(
             listen(app, host, number, lambda: self.tenants.config.server, tls)
         )
-        host = _ANY_ADDRESS.get(host, host)
-        address = f"[{host}]" if ":" in host else host
-        return port, f"{'https' if tls else 'http'}://{address}:{port.number}"
+        return port, local_url(host, port.number, tls)
 
     async def _reload_on_change(self, path: Path, watcher: Watcher) -> None:
         async for _ in watcher.changes():

@@ -67,6 +67,12 @@ def say(content):
     return [{"role": "user", "content": content}]
 
 
+def ask(client, content, max_tokens=1, **options):
+    return client.chat.completions.create(
+        model="m", messages=say(content), max_tokens=max_tokens, **options
+    )
+
+
 async def until(condition, timeout_s=30):
     """Wait for something to become true. The limit only ends a test that has failed."""
     async with asyncio.timeout(timeout_s):

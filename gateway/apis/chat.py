@@ -1,7 +1,7 @@
 """OpenAI's `/v1/chat/completions`."""
 
 from gateway.apis import fields
-from gateway.apis.call import Answer, Upstream
+from gateway.apis.answer import Answer, Upstream
 from gateway.apis.text import TextAnswer, TextCall
 from gateway.apis.wire import Json
 from gateway.errors import invalid

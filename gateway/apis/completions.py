@@ -5,7 +5,7 @@ from typing import Any
 import orjson
 
 from gateway.apis import fields
-from gateway.apis.call import Answer, SplitAnswer, Upstream
+from gateway.apis.answer import Answer, SplitAnswer, Upstream
 from gateway.apis.text import TextAnswer, TextCall
 from gateway.apis.wire import Json
 from gateway.errors import invalid

@@ -1,7 +1,8 @@
 """OpenAI's `/v1/embeddings`."""
 
 from gateway.apis import fields
-from gateway.apis.call import Answer, Call, SplitAnswer
+from gateway.apis.answer import Answer, SplitAnswer
+from gateway.apis.call import Call
 from gateway.errors import invalid
 
 MAX_INPUTS = 2048  # OpenAI's limit

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from gateway.apis import wire
-from gateway.apis.call import Answer, Call, Upstream
+from gateway.apis.answer import Answer, Upstream
+from gateway.apis.call import Call
 from gateway.apis.wire import Json
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gateway.apis import fields, wire
-from gateway.apis.call import Answer, Call, Upstream
+from gateway.apis.answer import Answer, Upstream
+from gateway.apis.call import Call
 from gateway.apis.events import EventAnswer, count_plain_chat
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, invalid

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gateway.apis import fields
-from gateway.apis.call import Answer, Call, SplitAnswer
+from gateway.apis.answer import Answer, SplitAnswer
+from gateway.apis.call import Call
 from gateway.apis.wire import Json
 from gateway.errors import invalid
 

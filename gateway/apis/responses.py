@@ -1,7 +1,8 @@
 """OpenAI's `/v1/responses`, without stored state: the engine's store has no owners."""
 
 from gateway.apis import fields, wire
-from gateway.apis.call import Answer, Call, Upstream
+from gateway.apis.answer import Answer, Upstream
+from gateway.apis.call import Call
 from gateway.apis.events import EventAnswer, count_plain_chat
 from gateway.apis.wire import Json
 from gateway.config.schema import Server

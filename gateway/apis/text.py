@@ -6,58 +6,12 @@ from collections import defaultdict
 from typing import ClassVar
 
 from gateway.apis import fields, wire
-from gateway.apis.call import Answer, Call, Upstream
+from gateway.apis.answer import Answer, Upstream
+from gateway.apis.call import Call
+from gateway.apis.carried import CARRIED, holds_across_a_cut
 from gateway.apis.wire import BrokenReplyError, Json
 from gateway.errors import GatewayError, Outcome
 
-# Sampling fields that depend only on the tokens so far, so they hold across a cut.
-CARRIED = frozenset(
-    {
-        "cache_salt",
-        "ignore_eos",
-        "logit_bias",
-        "min_p",
-        "repetition_penalty",
-        "stop_token_ids",
-        "temperature",
-        "top_k",
-        "top_p",
-    }
-)
-# Fields that only shape the prompt, that the engine ignores, or that a continuation sets itself.
-_SPENT = frozenset(
-    {
-        "add_generation_prompt",
-        "add_special_tokens",
-        "chat_template_kwargs",
-        "continue_final_message",
-        "documents",
-        "max_completion_tokens",
-        "max_tokens",
-        "messages",
-        "metadata",
-        "min_tokens",
-        "model",
-        "n",
-        "parallel_tool_calls",
-        "prompt",
-        "prompt_cache_key",
-        "safety_identifier",
-        "store",
-        "stream",
-        "stream_options",
-        "user",
-    }
-)
-# Many clients spell these defaults out. Any other field or value rules a continuation out.
-_DEFAULTS = {
-    "echo": False,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "response_format": {"type": "text"},
-    "stop": [],
-    "tools": [],
-}
 _COUNT_EVERY_CHUNK = {"include_usage": True, "continuous_usage_stats": True}
 
 
@@ -69,7 +23,7 @@ class TextCall(Call):
         self.stream = fields.flag(body, "stream")
         self.choices = fields.count(body, "n") or 1
         self.max_tokens = fields.count(body, "max_tokens")
-        self.min_tokens = fields.count(body, "min_tokens") or 0 if body.get("min_tokens") else 0
+        self.min_tokens = (fields.count(body, "min_tokens") if body.get("min_tokens") else 0) or 0
         self.needs_schema = fields.has_grammar(body, body.get("response_format"))
         options = fields.mapping(body, "stream_options") if self.stream else {}
         self.wants_usage = fields.flag(options, "include_usage")
@@ -94,10 +48,7 @@ class TextCall(Call):
     def continuable(self) -> bool:
         if self.prompts * self.choices > 1 or self.media_items or self.wants_logprobs:
             return False
-        return all(
-            self.body[name] is None or (name in _DEFAULTS and self.body[name] == _DEFAULTS[name])
-            for name in self.body.keys() - CARRIED - _SPENT - {"logprobs"}
-        )
+        return holds_across_a_cut(self.body)
 
 
 class TextAnswer(Answer, ABC):

@@ -16,10 +16,9 @@ from gateway.cli import running
 from gateway.cli.common import fail
 from gateway.config.load import parse_config
 from gateway.engines.engine import Engine, State
-from gateway.engines.launch import find_vllm
+from gateway.engines.launch import SMALL_MODEL, find_vllm
 from gateway.tenants.keys import hash_key, new_key
 
-MODEL_PATH = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL = "demo"
 TENANTS = ("acme", "globex")
 PROGRESS_S = 5
@@ -36,7 +35,7 @@ def run(attach: str | None, max_batch_size: int, platform: str) -> None:
     if attach:
         engine |= {"url": attach, "platform": platform}
     elif find_vllm() and find_spec("sendnn_inference"):
-        launch = {"model_path": MODEL_PATH, "cpu": True}
+        launch = {"model_path": SMALL_MODEL, "cpu": True}
         engine |= {"launch": launch, "max_model_len": 1024, "chunk_tokens": 128}
     else:
         _give_up("vLLM and the Spyre plugin are not installed (the `engine` extra, for Linux).")
@@ -57,7 +56,7 @@ def run(attach: str | None, max_batch_size: int, platform: str) -> None:
 async def _show_progress(engine: Engine) -> None:
     began, shown_at = time.monotonic(), -PROGRESS_S
     if engine.plan:
-        typer.echo(f"Starting vLLM with {MODEL_PATH} on the CPU. It takes about a minute.")
+        typer.echo(f"Starting vLLM with {SMALL_MODEL} on the CPU. It takes about a minute.")
     while engine.state is not State.SERVING:
         if engine.restarts:
             output = engine.process.own_error() if engine.process else ""

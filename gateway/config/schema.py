@@ -189,3 +189,10 @@ def _refuse_repeats(what: str, values: Iterable[object]) -> None:
 def _require(path: str, name: str, known: Iterable[str]) -> None:
     if name not in known:
         raise ValueError(f"{path}: `{name}` is not one of {', '.join(sorted(known)) or 'none'}")
+
+
+def local_url(host: str, port: int, tls: Tls | None) -> str:
+    """Where a port that is bound to `host` is reached from the same machine."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    address = f"[{host}]" if ":" in host else host
+    return f"{'https' if tls else 'http'}://{address}:{port}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
 
-from gateway.apis.call import Upstream
+from gateway.apis.answer import Upstream
 from gateway.apis.wire import EngineRefusalError
 from gateway.engines.client import EngineClient
 from gateway.engines.readings import read_metrics

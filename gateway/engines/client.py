@@ -10,7 +10,7 @@ import orjson
 from yarl import URL
 
 from gateway.apis import wire
-from gateway.apis.call import Upstream
+from gateway.apis.answer import Upstream
 from gateway.apis.wire import BrokenReplyError, EngineRefusalError, Json
 from gateway.config.engine import EngineConfig
 from gateway.errors import ConfigError

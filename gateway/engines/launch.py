@@ -13,6 +13,8 @@ from gateway.config.schema import Config
 from gateway.engines import flags
 from gateway.errors import ConfigError
 
+# Small enough to run on a CPU: for the demo, the tests and the benchmarks.
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIRST_PORT = 18000
 FIRST_MASTER_PORT = 12355
 STARTUP_S = 1800  # compiling for the cards takes many minutes

@@ -97,9 +97,11 @@ def _rules(config: EngineConfig, version: str | None, readings: Readings) -> Rul
 
 
 def _host_blocks(config: EngineConfig, readings: Readings, block_tokens: int) -> int:
-    """vLLM gives the host cache in GiB only, so a token is taken to be an 8B model's 160 KiB."""
+    """vLLM gives the host cache in GiB only, so a token is taken to be of an 8B model's size."""
     gib = config.host_kv_cache_gib or readings.cache_number("kv_offloading_size") or 0
-    return int(readings.cache_number("num_cpu_blocks") or gib * (1 << 20) / 160 / block_tokens)
+    dtype = config.kv_cache_dtype or readings.cache_config.get("cache_dtype", "")
+    block_kib = block_tokens * (80 if dtype.startswith("fp8") else 160)
+    return int(readings.cache_number("num_cpu_blocks") or gib * (1 << 20) / block_kib)
 
 
 def _find_model(listing: Json, config: EngineConfig) -> Json:

@@ -6,15 +6,11 @@ from typing import Any
 from gateway.errors import ConfigError
 
 
-class MissingExtraError(ConfigError):
-    pass
-
-
 def need(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise MissingExtraError(
+        raise ConfigError(
             f"this needs {module.partition('.')[0]}. "
             "Install it with: pip install 'spyre-gateway[lab]'"
         ) from None

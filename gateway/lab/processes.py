@@ -127,6 +127,12 @@ def records(gateway: GatewayServer) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if '"request_id"' in line and line.endswith("}")]
 
 
+def memory_mb(pid: int, field: str = "VmRSS") -> float:
+    """Resident now, or with `VmHWM` at its peak."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
 def _answers(http: httpx.Client, url: str) -> bool:
     try:
         return http.get(url).is_success

@@ -1,4 +1,4 @@
-"""Tables, charts and paragraphs, for a terminal, Markdown, JSON or one HTML file."""
+"""Tables, charts and paragraphs, for a terminal, Markdown or one HTML file."""
 
 import base64
 import io
@@ -7,11 +7,10 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-import orjson
 import rich.box
 import rich.table
 from rich.console import Console
@@ -174,17 +173,6 @@ class Report:
         environment.filters |= {"show": show, "data_url": _data_url}
         source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
         return str(environment.from_string(source).render(report=self))
-
-    def as_json(self) -> dict[str, Any]:
-        """Plain values, with null for what is not a number."""
-        parts = [
-            {"kind": "Text", "text": part}
-            if isinstance(part, str)
-            else {"kind": type(part).__name__, **asdict(part)}
-            for part in self.parts
-        ]
-        encoded = orjson.dumps(parts, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
-        return {"title": self.title, "parts": orjson.loads(encoded)}
 
 
 @contextmanager

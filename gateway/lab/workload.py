@@ -6,11 +6,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gateway.config.fields import AnyCase, Count, Lane, Section
 
-Range = tuple[Count, Count]
+
+def _widen(value: Any) -> Any:
+    return (value, value) if isinstance(value, int) else value
+
+
+def _ascending(ends: tuple[int, int]) -> tuple[int, int]:
+    if ends[0] > ends[1]:
+        raise ValueError("write a range as [least, most]")
+    return ends
+
+
+Range = Annotated[tuple[Count, Count], BeforeValidator(_widen), AfterValidator(_ascending)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 # With its space, each is one token to common tokenizers and to the simulator's.
 _WORDS = (
@@ -36,15 +47,8 @@ class Traffic(Section):
     unstreamed: Fraction = 0
     with_tools: Fraction = 0
 
-    @field_validator("prompt_tokens", "output_tokens", mode="before")
-    @classmethod
-    def _one_number_is_a_range(cls, value: Any) -> Any:
-        return (value, value) if isinstance(value, int) else value
-
     @model_validator(mode="after")
-    def _ranges_ascend(self) -> Self:
-        if any(low > high for low, high in (self.prompt_tokens, self.output_tokens)):
-            raise ValueError("write a range of tokens as [least, most]")
+    def _prefix_fits(self) -> Self:
         if self.prefix_tokens > self.prompt_tokens[0]:
             raise ValueError("`prefix_tokens` must fit in the shortest prompt")
         return self
@@ -71,12 +75,12 @@ class Arrival:
         return array("I", b"".join(parts))
 
     def text(self) -> str:
-        words = _WORDS.split()
-        return " ".join(
-            word
-            for seed, tokens in self.pieces
-            for word in random.Random(seed).choices(words, k=tokens)
-        )
+        return " ".join(random_text(tokens, seed) for seed, tokens in self.pieces if tokens)
+
+
+def random_text(tokens: int, seed: int | None = None) -> str:
+    """New each time, unless seeded."""
+    return " ".join(random.Random(seed).choices(_WORDS.split(), k=tokens))
 
 
 @dataclass(slots=True)

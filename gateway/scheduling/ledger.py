@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from gateway.config.fields import Lane
 from gateway.scheduling import capacity
 from gateway.scheduling.forecast import OutputLengths
-from gateway.scheduling.job import Job, Reservation, Wait, held_tokens
+from gateway.scheduling.job import Job, Reservation, Wait
 from gateway.scheduling.prefixes import PrefixIndex
 from gateway.scheduling.shape import Rules, Shape
-from gateway.scheduling.stalls import StepClock
+from gateway.scheduling.stopwatch import Stopwatch
 from gateway.scheduling.timing import Timing
 
-STEP_SAMPLE_S = 0.05
 # Another interactive request is expected until this many steps after the last one.
 HEADROOM_STEPS = 400
 
@@ -35,7 +34,7 @@ class Ledger:
         self.total_blocks = shape.blocks  # lowered if the engine leaks
         self.foreign = ForeignLoad()
         self.timing = Timing()
-        self.steps = StepClock(self.timing, rotates=shape.spyre)
+        self.stopwatch = Stopwatch(self.timing, shape.spyre)
         # A host cache holds copies of what the device has.
         self.prefixes = PrefixIndex(max(shape.blocks, shape.host_blocks) * shape.block_tokens)
         self.lengths = {lane: OutputLengths() for lane in Lane}
@@ -54,9 +53,7 @@ class Ledger:
         self._most_blocks = 0
 
         self.paced_until = 0.0
-        self._prefilled_at = self._chunk_seen_at = self._token_at = -math.inf
         self._interactive_at = -math.inf
-        self._sampled_at = -math.inf
 
     @property
     def reserved_blocks(self) -> int:
@@ -178,44 +175,8 @@ class Ledger:
     def end_prefill(self, reservation: Reservation, now: float, observed: bool) -> None:
         """Free the prefill slot. `observed` is false if only the expected time has passed."""
         self._leave_slot(reservation)
-        if observed and reservation.chunks >= 0.5:
-            self._time_chunk(reservation, now)
-        self._chunk_seen_at = now if observed else -math.inf
-        reservation.decoding_from = self._prefilled_at = now
-
-    def _time_chunk(self, reservation: Reservation, now: float) -> None:
-        began, last_chunk_s = (
-            max(reservation.prefill_from, self._prefilled_at),
-            now - self._token_at,
-        )
-        # On Spyre a step comes before every chunk, so the latest token marks its start.
-        if self.shape.spyre and self._token_at > began and last_chunk_s > self.timing.step_s / 2:
-            self.timing.observe_chunk(last_chunk_s)
-        else:
-            self.timing.observe_chunk((now - began) / reservation.chunks)
-
-    def observe_tokens(self, reservation: Reservation, generated: int, now: float) -> None:
-        """Learn the step time from a stream, and look for steps that it missed."""
-        tokens, stalls = generated - reservation.generated, reservation.stalls
-        reservation.generated = generated
-        if stalls is None:
-            if reservation.seats == 1 and reservation.job.streamed:
-                reservation.stalls = self.steps.join(now)
-            return
-        since, self._token_at = stalls.token_at, now
-        missed = self.steps.advance(stalls, tokens, reservation.length, now)
-        if not missed and now - self._sampled_at >= STEP_SAMPLE_S:
-            self._time_step(since, tokens, now)
-
-    def _time_step(self, since: float, tokens: int, now: float) -> None:
-        """Tokens show the step time unless a chunk came between them."""
-        if self.shape.spyre and self._chunk_seen_at >= since and tokens == 1:
-            since = self._chunk_seen_at  # a step always follows a chunk
-        elif self.prefilling or self._prefilled_at >= since:
-            return
-        self._sampled_at = now
-        decoding = (each for each in self.running if each.decoding_from is not None)
-        self.timing.observe_step((now - since) / tokens, held_tokens(decoding))
+        self.stopwatch.prefilled(reservation, now, observed)
+        reservation.decoding_from = now
 
     def release(self, reservation: Reservation) -> None:
         del self.running[reservation]

@@ -81,7 +81,7 @@ class Scheduler:
 
     def progressed(self, reservation: Reservation, generated: int, now: float) -> bool:
         """Its answer has reached this length. Returns whether `decide` is due."""
-        reservation.ledger.observe_tokens(reservation, generated, now)
+        reservation.ledger.stopwatch.progressed(reservation, generated, now)
         if generated < reservation.expected_tokens or generated >= reservation.max_tokens:
             return False
         reservation.ledger.forecast(reservation)

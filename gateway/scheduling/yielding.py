@@ -87,7 +87,8 @@ def _room_victims(ledger: Ledger, joining: list[Reservation], now: float) -> lis
 def _crowding_victims(draft: Reservation, max_slowdown: float, now: float) -> list[Reservation]:
     """The longest background answers, while they make this one's steps too long."""
     ledger = draft.ledger
-    if draft.is_slice or not pacing.can_be_crowded(ledger, max_slowdown):
+    leaks = ledger.total_blocks < ledger.shape.blocks  # then comfort is not worth more aborts
+    if draft.is_slice or leaks or not pacing.can_be_crowded(ledger, max_slowdown):
         return []
     chat_tokens = held_tokens([*ledger.interactive, draft])
     background_tokens = held_tokens(ledger.background)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from gateway.apis import wire
-from gateway.apis.call import Answer, Call
+from gateway.apis.answer import Answer
+from gateway.apis.call import Call
 from gateway.apis.routes import ROUTES
 from gateway.config.fields import Lane
 from gateway.errors import GatewayError, Outcome

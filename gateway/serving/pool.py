@@ -10,7 +10,7 @@ from typing import Self
 
 import aiohttp
 
-from gateway.apis.call import Upstream
+from gateway.apis.answer import Upstream
 from gateway.apis.wire import EngineRefusalError
 from gateway.config.engine import Task
 from gateway.config.fields import Lane

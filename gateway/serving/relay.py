@@ -5,7 +5,7 @@ import time
 import aiohttp
 
 from gateway.apis import wire
-from gateway.apis.call import Answer
+from gateway.apis.answer import Answer
 from gateway.apis.wire import BrokenReplyError, EngineRefusalError
 from gateway.engines.client import UNREACHABLE
 from gateway.errors import release_frames

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import orjson
 
-from gateway.apis.call import Answer
+from gateway.apis.answer import Answer
 from gateway.apis.routes import ROUTES
 from gateway.apis.wire import Json
 from gateway.errors import GatewayError, Outcome, release_frames

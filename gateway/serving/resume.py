@@ -2,7 +2,7 @@
 
 from array import array
 
-from gateway.apis.call import Answer, Upstream
+from gateway.apis.answer import Answer, Upstream
 from gateway.apis.text import TextAnswer
 from gateway.apis.wire import EngineRefusalError
 from gateway.engines.client import UNREACHABLE, EngineClient

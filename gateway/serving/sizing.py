@@ -4,7 +4,8 @@ import asyncio
 from array import array
 from collections.abc import Sequence
 
-from gateway.apis.call import Call, Upstream
+from gateway.apis.answer import Upstream
+from gateway.apis.call import Call
 from gateway.apis.wire import EngineRefusalError
 from gateway.config.tenant import Limits
 from gateway.engines.client import UNREACHABLE, EngineClient

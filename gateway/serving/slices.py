@@ -1,6 +1,6 @@
 """A long prompt's growing prefixes, each sent so that the engine caches one more chunk of it."""
 
-from gateway.apis.call import Answer, Upstream
+from gateway.apis.answer import Answer, Upstream
 from gateway.apis.wire import Json
 from gateway.scheduling.job import Reservation
 from gateway.serving.sizing import Prompt

@@ -3,7 +3,7 @@
 import time
 from typing import Self
 
-from gateway.apis.call import Answer
+from gateway.apis.answer import Answer
 from gateway.engines.link import Link
 from gateway.scheduling.job import Job, Reservation
 from gateway.serving.request import Request

@@ -1,6 +1,6 @@
 """Calls that need only an engine's tokenizer, and so no admission."""
 
-from gateway.apis.call import Answer
+from gateway.apis.answer import Answer
 from gateway.apis.wire import EngineRefusalError
 from gateway.engines.client import UNREACHABLE
 from gateway.scheduling.job import Job

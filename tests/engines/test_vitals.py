@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from gateway.apis.call import Answer
+from gateway.apis.answer import Answer
 from gateway.lab.bench import real
 from tests.harness import attached, words
 

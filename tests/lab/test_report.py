@@ -1,5 +1,4 @@
 import base64
-import json
 import math
 import re
 import subprocess
@@ -51,10 +50,6 @@ def test_other_forms_keep_the_text_as_it_is(capsys):
     REPORT.print()
     assert capsys.readouterr().out.count(HOSTILE) == 6
     assert r"\| ș | 1,234 |" in REPORT.markdown()
-    assert json.loads(json.dumps(REPORT.as_json(), allow_nan=False))["parts"][1]["rows"][1] == [
-        "b",
-        None,
-    ]
 
 
 def test_without_the_extra_only_what_needs_it_is_refused(tmp_path):

@@ -177,6 +177,17 @@ def test_work_that_has_yielded_is_not_passed_by_newer_work():
     assert place <= 4
 
 
+@pytest.mark.parametrize(
+    ("leaked_blocks", "chat_tokens", "yields"), [(0, 30, 1), (1, 30, 0), (0, 2, 0)]
+)
+def test_a_long_answer_yields_its_steps_only_where_that_pays(leaked_blocks, chat_tokens, yields):
+    replay = Replay([replace(SMALL, step_token_s=0.0003)], PATIENT)
+    replay.machines[0].ledger.total_blocks -= leaked_blocks
+    chat = Traffic(count=1, start_s=15, prompt_tokens=50, output_tokens=chat_tokens)
+    results = replay.run(generate([documents(1, (600, 600), (200, 200)), chat]))
+    assert sum(each.yields for each in results) == yields
+
+
 def test_background_keeps_its_share_under_endless_interactive_load():
     sizes = {"prompt_tokens": (300, 400), "output_tokens": (50, 50)}
     mix = [Traffic(count=900, **sizes), Traffic(count=900, lane="background", tenant="b", **sizes)]

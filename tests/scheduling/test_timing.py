@@ -6,7 +6,7 @@ from gateway.config.schema import Lanes
 from gateway.lab.bench.scenarios import REAL
 from gateway.lab.replay import Replay
 from gateway.lab.workload import generate
-from gateway.scheduling.stalls import StepClock
+from gateway.scheduling.stopwatch import Stopwatch
 from gateway.scheduling.timing import QUICK_STEP_S, Timing
 
 
@@ -23,7 +23,7 @@ def test_a_flood_teaches_the_engines_pace_though_chunks_split_nearly_every_step(
     replay = Replay([spec], Lanes())
     ledger = replay.machines[0].ledger
     ledger.timing = Timing()
-    ledger.steps = StepClock(ledger.timing, rotates=True)
+    ledger.stopwatch = Stopwatch(ledger.timing, spyre=True)
     replay.run(generate([REAL.documents]))
     pace = ledger.timing.pace
     assert (pace.step_s, pace.chunk_s) == pytest.approx((0.06, 0.4), rel=0.1)

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from gateway.apis.text import CARRIED
+from gateway.apis.carried import CARRIED
 from gateway.serving.relay import Relay
 from tests.harness import (
     BACKGROUND,

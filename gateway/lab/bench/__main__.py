@@ -3,10 +3,21 @@
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from pathlib import Path
 
-from gateway.lab.bench import cost, lanes, real, scenarios, scheduling
+from gateway.lab.bench import (
+    batch,
+    cost,
+    fleet,
+    lanes,
+    pauses,
+    planning,
+    real,
+    scale,
+    scenarios,
+    scheduling,
+    soak,
+)
 from gateway.lab.report import Part, Report
 
 RESULTS = Path("build/bench")
@@ -32,16 +43,18 @@ def virtual_time() -> Sequence[Part]:
     return [scheduling.other_traffic(), table, chart, scheduling.single_figures()]
 
 
-def module(name: str) -> Callable[[], Sequence[Part]]:
-    return lambda: import_module(f"gateway.lab.bench.{name}").run().parts
-
-
 PARTS: dict[str, Callable[[], Sequence[Part]]] = {
     "lanes": simulated_lanes,
     "real": real_lanes,
     "virtual": virtual_time,
     "cost": lambda: [cost.run()],
-    **{name: module(name) for name in ("pauses", "scale", "batch", "planning", "fleet", "soak")},
+    "pauses": lambda: pauses.run().parts,
+    "scale": lambda: scale.run().parts,
+    "batch": lambda: batch.run().parts,
+    "replay": lambda: [planning.replay_speed()],
+    "calibration": lambda: [planning.calibration()],
+    "fleet": lambda: fleet.run().parts,
+    "soak": lambda: soak.run().parts,
 }
 
 

@@ -18,7 +18,7 @@ import orjson
 
 from gateway.apis.wire import Json
 from gateway.lab import processes
-from gateway.lab.processes import GatewayServer
+from gateway.lab.processes import GatewayServer, memory_mb
 from gateway.lab.report import Cell, Report, Table
 from gateway.simulator.model import EngineSpec
 from gateway.store import usage
@@ -95,10 +95,6 @@ class Visitor:
         marks = ("gateway_requests_total", '"background"', '"completed"')
         return sum(float(line.split()[-1]) for line in lines if all(m in line for m in marks))
 
-    def memory_mb(self, field: str) -> float:
-        status = Path(f"/proc/{self.gateway.pid}/status").read_text()
-        return round(int(status.partition(f"{field}:")[2].split()[0]) / 1000, 1)
-
 
 @asynccontextmanager
 async def visiting(
@@ -144,7 +140,8 @@ async def whole() -> Json:
     found: Json = {}
     with input_file(max_tokens=1) as path:
         async with visiting(INSTANT) as visitor:
-            found |= {"file_mb": path.stat().st_size / 1e6, "idle_mb": visitor.memory_mb("VmRSS")}
+            pid = visitor.gateway.pid
+            found |= {"file_mb": path.stat().st_size / 1e6, "idle_mb": memory_mb(pid)}
             async with timing(visitor.ping, 0.003) as found["idle"]:
                 await asyncio.sleep(3)
             async with timing(visitor.ping, 0.003) as found["upload"]:
@@ -156,7 +153,7 @@ async def whole() -> Json:
                 await visitor.wait(batch, "cancelled")
             async with timing(visitor.ping, 0.02) as found["run"]:
                 ended = await visitor.wait(await visitor.create(file_id), "completed")
-            found["added_mb"] = round(visitor.memory_mb("VmHWM") - found["idle_mb"], 1)
+            found["added_mb"] = round(memory_mb(pid, "VmHWM") - found["idle_mb"], 1)
     return found | {"request_counts": ended["request_counts"]}
 
 

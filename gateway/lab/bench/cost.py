@@ -16,7 +16,7 @@ import orjson
 
 from gateway.lab import processes
 from gateway.lab.bench import peers
-from gateway.lab.processes import Server
+from gateway.lab.processes import Server, memory_mb
 from gateway.lab.report import Cell, Table
 from gateway.simulator.model import EngineSpec
 
@@ -53,10 +53,6 @@ FRONTS: dict[str, Front] = {
 def cpu_s(pid: int) -> float:
     tasks = Path(f"/proc/{pid}/task").iterdir()
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
-def memory_mb(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 class Caller:

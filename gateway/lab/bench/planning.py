@@ -1,9 +1,5 @@
-"""How quickly `plan` replays a day, and how well it predicts a real engine.
+"""How quickly `plan` replays a day, and how well it predicts a real engine."""
 
-python -m gateway.lab.bench.planning [--only speed|calibration] [--engine-url URL] [--requests N]
-"""
-
-import argparse
 import asyncio
 import tempfile
 import time
@@ -12,15 +8,13 @@ from typing import Any
 
 from gateway.config.fields import Lane
 from gateway.config.load import load_config
-from gateway.engines.launch import find_vllm
 from gateway.lab import load, processes
 from gateway.lab.bench import real
+from gateway.lab.machine import shape_of
 from gateway.lab.plan.planner import Question, make_plan
 from gateway.lab.plan.ranking import Goal, Trial
 from gateway.lab.plan.split import Policy, Speed, Unit, name_of
-from gateway.lab.progress import Notify, showing_progress, silent
-from gateway.lab.replay import shape_of
-from gateway.lab.report import Cell, Part, Report, Table, show
+from gateway.lab.report import Cell, Table, show
 from gateway.lab.workload import Traffic, generate
 from gateway.simulator.model import EngineSpec
 
@@ -41,19 +35,14 @@ SPLITS = (
 )
 
 
-def run(engine_url: str | None = None, notify: Notify = silent) -> Report:
-    """`engine_url` names a running engine of `real.SHAPE`. Without it, one is started."""
-    return Report("Planning", [replay_speed(notify), calibration(engine_url, notify)])
-
-
-def replay_speed(notify: Notify = silent, requests: int = REQUESTS) -> Table:
+def replay_speed(requests: int = REQUESTS) -> Table:
     """Fewer requests come at the same rate, and so cover part of the day."""
     chats, documents, per_s = requests * 7 // 10, requests * 3 // 10, REQUESTS / DAY_S
     day = [
         _traffic(chats, 0.7 * per_s, (200, 1000), (20, 200), prefix_tokens=128, prefixes=8),
         _traffic(documents, 0.3 * per_s, (1000, 2400), (100, 400), **_BULK),
     ]
-    trial = Trial(generate(day), Goal(5, Lane.INTERACTIVE), Policy(), notify)
+    trial = Trial(generate(day), Goal(5, Lane.INTERACTIVE), Policy())
     rows: list[list[Cell]] = []
     for units in SPLITS:
         began = time.process_time()
@@ -66,10 +55,8 @@ def replay_speed(notify: Notify = silent, requests: int = REQUESTS) -> Table:
     return Table(f"Replaying {requests:,} requests, at {REQUESTS:,} a day", columns, rows)
 
 
-def calibration(engine_url: str | None = None, notify: Notify = silent) -> Part:
+def calibration() -> Table:
     """Timings come from one run's log. Of the other's, the prediction gets only the traffic."""
-    if not (engine_url or find_vllm()):
-        return "Calibration was not measured: it needs the `engine` extra."
     first = [
         _traffic(12, 0.3, (60, 400), (8, 20)),
         _traffic(1, 0.1, (400, 600), (8, 16), **_BULK),
@@ -80,11 +67,10 @@ def calibration(engine_url: str | None = None, notify: Notify = silent) -> Part:
     ]
     with (
         tempfile.TemporaryDirectory() as folder,
-        processes.gateway(_settings(engine_url)) as server,
+        processes.gateway(_settings()) as server,
     ):
         logs = [Path(folder, "first.log"), Path(folder, "second.log")]
-        for number, (mix, log) in enumerate(zip((first, second), logs, strict=True)):
-            notify("Sending traffic to the real engine", number, len(logs))
+        for mix, log in zip((first, second), logs, strict=True):
             _record(server, mix, log)
         return _compare(server.config_file, *logs)
 
@@ -95,11 +81,10 @@ def _traffic(
     return Traffic(count=count, per_s=per_s, prompt_tokens=prompt, output_tokens=output, **more)
 
 
-def _settings(engine_url: str | None) -> dict[str, Any]:
+def _settings() -> dict[str, Any]:
     launch = {"model_path": real.MODEL, "cpu": True, "port": processes.free_port()}
-    where = {"url": engine_url} if engine_url else {"launch": launch}
     return {
-        "engines": [{"name": "real", "model": "real", **real.SHAPE, **where}],
+        "engines": [{"name": "real", "model": "real", **real.SHAPE, "launch": launch}],
         "telemetry": {"log_prefix_digests": True},
     }
 
@@ -142,21 +127,3 @@ def _compare(config_file: Path, first: Path, second: Path) -> Table:
         f"{show(1000 * speed.step_token_s)} s more for 1,000 tokens held, and a chunk of "
         f"{show(speed.chunk_s)} s.",
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Measure `plan`.")
-    parser.add_argument("--only", choices=["speed", "calibration"])
-    parser.add_argument("--engine-url", help=f"a running {real.MODEL}; by default one is started")
-    parser.add_argument("--requests", type=int, default=REQUESTS, help="to replay on each split")
-    options = parser.parse_args()
-    with showing_progress() as notify:
-        parts: list[Part] = (
-            [] if options.only == "calibration" else [replay_speed(notify, options.requests)]
-        )
-        parts += [] if options.only == "speed" else [calibration(options.engine_url, notify)]
-    Report("Planning", parts).print()
-
-
-if __name__ == "__main__":
-    main()

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gateway.config.load import parse_config
-from gateway.engines.launch import plan_launches
+from gateway.engines.launch import SMALL_MODEL, plan_launches
 from gateway.lab.processes import free_port, server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = SMALL_MODEL
 SHAPE = {"max_model_len": 1024, "max_batch_size": 4, "chunk_tokens": 128}
 
 

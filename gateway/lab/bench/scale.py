@@ -17,12 +17,11 @@ import httpx
 import orjson
 
 from gateway.apis.wire import Json
-from gateway.config.fields import Lane
 from gateway.lab import processes
-from gateway.lab.bench.cost import NO_UVLOOP, memory_mb
-from gateway.lab.processes import GatewayServer
+from gateway.lab.bench.cost import NO_UVLOOP
+from gateway.lab.processes import GatewayServer, memory_mb
 from gateway.lab.report import Cell, Report, Table
-from gateway.lab.workload import Arrival
+from gateway.lab.workload import random_text
 from gateway.simulator.model import EngineSpec
 from gateway.simulator.server import serve
 
@@ -93,13 +92,7 @@ def _metered(engines: list[Json], tenants: int, program: tuple[str, ...]) -> Ite
 
 
 def _say(tokens: int) -> list[Json]:
-    seed = int.from_bytes(os.urandom(6))
-    return [
-        {
-            "role": "user",
-            "content": Arrival(0, "", Lane.INTERACTIVE, ((seed, tokens),), 0, 0).text(),
-        }
-    ]
+    return [{"role": "user", "content": random_text(tokens)}]
 
 
 def _picture(megabytes: int) -> list[Json]:

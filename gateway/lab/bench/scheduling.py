@@ -10,7 +10,8 @@ from gateway.config.schema import BackgroundLane, InteractiveLane, Lanes
 from gateway.lab.bench import scenarios
 from gateway.lab.bench.lanes import chats_of, finish_s, slowdown
 from gateway.lab.bench.scenarios import EXTRACTION, RETRIEVAL, Scenario, documents
-from gateway.lab.replay import Machine, Replay
+from gateway.lab.machine import ledger_of
+from gateway.lab.replay import Replay
 from gateway.lab.report import Cell, LineChart, Table
 from gateway.lab.workload import Result, Traffic, generate, percentile
 from gateway.scheduling.job import Job, Start
@@ -146,7 +147,7 @@ def _decision_time() -> Iterator[list[Cell]]:
 def _time_decisions(engines: int) -> float:
     """The median `decide` after an answer ends or a prefill does, with every engine kept full."""
     scheduler = Scheduler(_lanes())
-    scheduler.set_engines([Machine(str(n), EXTRACTION.spec).ledger for n in range(engines)])
+    scheduler.set_engines([ledger_of(str(n), EXTRACTION.spec) for n in range(engines)])
     for n in range(10_000 + 16 * engines + 1000):
         lane = Lane.BACKGROUND if n % 2 else Lane.INTERACTIVE
         scheduler.submit(Job(f"tenant{n % 999}", lane, 100 + n % 400, 200, exact=True), 0)

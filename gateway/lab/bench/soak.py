@@ -14,10 +14,9 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.lab import processes
-from gateway.lab.bench.cost import memory_mb
 from gateway.lab.bench.scenarios import documents
 from gateway.lab.load import chat_body
-from gateway.lab.processes import GatewayServer
+from gateway.lab.processes import GatewayServer, memory_mb
 from gateway.lab.report import Cell, Report, Table
 from gateway.lab.workload import generate
 

@@ -67,11 +67,6 @@ class Source(Section):
     shared_words: Annotated[int, Field(ge=0)] = 0  # an opening that all its prompts have
     repeated: bool = True  # a warm run asks about the cold run's documents
 
-    @field_validator("words", mode="before")
-    @classmethod
-    def _one_number_is_a_range(cls, value: Any) -> Any:
-        return (value, value) if isinstance(value, int) else value
-
     @model_validator(mode="after")
     def _is_synthetic_or_supplied(self) -> Self:
         if self.file and self.model_fields_set & {"count", "words", "shared_words", "repeated"}:
@@ -80,8 +75,6 @@ class Source(Section):
             )
         if not self.file and not (self.count and self.words):
             raise ValueError("give either `file`, or `count` and `words`")
-        if self.words and self.words[0] > self.words[1]:
-            raise ValueError("write `words` as [least, most]")
         return self
 
 

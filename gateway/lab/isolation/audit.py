@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from gateway.config.fields import Secret
-from gateway.config.schema import Config
+from gateway.config.schema import Config, local_url
 from gateway.engines.canary import Isolation, Verdict
 from gateway.engines.launch import default_chunk_tokens
 from gateway.errors import ConfigError
@@ -102,6 +102,4 @@ def _connect(config: Config | None, options: Options) -> httpx.Client:
 def _url_of(config: Config | None) -> str:
     if config is None:
         raise ConfigError("say where the gateway is, with --config or --url")
-    server = config.server
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(server.host, server.host)
-    return str(httpx.URL(scheme="https" if server.tls else "http", host=host, port=server.port))
+    return local_url(config.server.host, config.server.port, config.server.tls)

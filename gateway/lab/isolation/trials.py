@@ -1,7 +1,6 @@
 """Primes prompts as one tenant, and then sends them again as each of the two."""
 
 import random
-import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +9,8 @@ from typing import Any
 
 import httpx
 
-from gateway.config.fields import Lane
 from gateway.lab.progress import Notify
-from gateway.lab.workload import Arrival
+from gateway.lab.workload import random_text
 
 ATTEMPTS = 4
 MAX_RETRY_AFTER_S = 60
@@ -99,7 +97,7 @@ def run_trials(
     trials: list[Trial] = [{} for _ in range(count)]
     for start in range(0, count, INTERLEAVED):
         numbers = range(start, min(count, start + INTERLEAVED))
-        prompts = {number: _fresh_prompt(prompt_tokens) for number in numbers}
+        prompts = {number: random_text(prompt_tokens) for number in numbers}
         for number, role in shuffled_calls(numbers):
             notify("Measuring", sum(map(len, trials)), len(Role) * count)
             caller = callers[(number + (role is Role.OTHER)) % 2]
@@ -118,10 +116,6 @@ def shuffled_calls(numbers: Sequence[int]) -> list[tuple[int, Role]]:
 def _require_two_tenants(trial: Trial) -> None:
     if (tenant := trial[Role.COLD].tenant) and tenant == trial[Role.OTHER].tenant:
         raise RefusedError(401, f"both keys belong to the tenant `{tenant}`")
-
-
-def _fresh_prompt(tokens: int) -> str:
-    return Arrival(0, "", Lane.INTERACTIVE, ((secrets.randbits(128), tokens),), 1, 1).text()
 
 
 def _json(reply: httpx.Response, wanted: str) -> dict[str, Any]:

@@ -33,7 +33,6 @@ class Totals:
 
     busy_s: float = 0.0
     steps: int = 0
-    prefill_steps: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0

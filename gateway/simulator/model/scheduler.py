@@ -76,5 +76,4 @@ class PoolingScheduler(Scheduler):
             self.running.append(request)
         if not self.running:
             return None
-        self.totals.prefill_steps += 1
         return Step(self.spec.chunk_s, list(self.running))

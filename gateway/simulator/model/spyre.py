@@ -101,7 +101,6 @@ class SpyreScheduler(Scheduler):
     def _run_chunk(self, request: Request, tokens: int) -> Step:
         self._tkv = prompt = len(request.tokens)
         self.reserved -= self.pool.advance(request, min(tokens, prompt - request.computed))
-        self.totals.prefill_steps += 1
         if request.computed < prompt:
             self.prefilling = request
         else:

@@ -90,7 +90,6 @@ class StockScheduler(Scheduler):
     def _duration_s(self, grants: Grants) -> float:
         """From `step_s` for decodes alone to `chunk_s` for a budget full of prompt tokens."""
         prefill = sum(tokens for tokens in grants.values() if tokens > 1)
-        self.totals.prefill_steps += prefill > 0
         share = prefill / self.spec.chunk_tokens
         step_s = self.step_s(request for request, tokens in grants.items() if tokens == 1)
         return step_s * (1 - share) + self.spec.chunk_s * share

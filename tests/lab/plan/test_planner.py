@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from gateway.engines.known_shapes import MODELS
+from gateway.lab.machine import shape_of
 from gateway.lab.plan import ranking
 from gateway.lab.plan.capacity import fit
-from gateway.lab.replay import shape_of
 from gateway.simulator.model import EngineModel, EngineSpec
 from gateway.simulator.server import serve
 from tests.harness import entry, spec

@@ -10,14 +10,15 @@ from gateway.config.fields import Lane
 from gateway.config.load import parse_config
 from gateway.config.schema import Lanes
 from gateway.engines.launch import plan_launches
-from gateway.lab.replay import Replay, shape_of
+from gateway.lab.machine import shape_of
+from gateway.lab.replay import Replay
 from gateway.lab.workload import Traffic, generate
 from gateway.scheduling.job import Job, Wait
 from gateway.scheduling.ledger import Ledger
 from gateway.simulator.model import EngineSpec
 from tests.harness import simulated, spec, until, words
 from tests.lab.commands import answer, configure, launched, refusal, write, write_lines
-from tests.lab.test_request_log import record
+from tests.lab.plan.test_request_log import record
 
 OFFLOADING = launched(platform="stock", host_kv_cache_gib=64, kv_cache_dtype="fp8")
 # 40 prefixes of 2,048 tokens are 12.5 GiB of Granite 8B's keys and values. The device has 2.5.
