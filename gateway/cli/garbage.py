@@ -23,8 +23,9 @@ async def collect_garbage(requests: Sized) -> None:
         for _ in range(round(FULL_S / YOUNG_S)):
             await asyncio.sleep(YOUNG_S)
             gc.collect(1)
-        # Requests leave no cycles, so a busy gateway can wait until its memory has doubled.
+        # Requests leave no cycles, so only growth calls for more. A busy gateway waits for longer.
+        growth = 1.2 if len(requests) < FEW_REQUESTS else 2
         other_blocks = sys.getallocatedblocks() - BLOCKS_PER_REQUEST * len(requests)
-        if len(requests) < FEW_REQUESTS or other_blocks > 2 * kept_blocks:
+        if other_blocks > growth * kept_blocks:
             gc.collect()
             kept_blocks = sys.getallocatedblocks()

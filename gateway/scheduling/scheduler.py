@@ -96,8 +96,9 @@ class Scheduler:
         ledger.release(reservation)
         if reservation.is_slice or reservation.decoding_from is None:
             return
-        generated = reservation.generated
-        self._charge(reservation, generated * ledger.timing.step_s * ledger.share_of(reservation))
+        generated, pace = reservation.generated, ledger.timing.pace
+        own_s = pace.step_token_s * reservation.length * reservation.seats
+        self._charge(reservation, generated * (pace.step_s * ledger.share_of(reservation) + own_s))
         ledger.prefixes.touch(job.digests, job.digest_tokens)
         ledger.prefixes.write(generated * reservation.seats + job.digest_tokens / 2)
         if finished:

@@ -198,6 +198,16 @@ def test_background_keeps_its_share_under_endless_interactive_load():
     assert not of_lane(Replay([EXTRACTION.spec], none).run(generate(mix))[:800], Lane.BACKGROUND)
 
 
+def test_background_keeps_its_share_where_any_of_it_slows_the_chats():
+    spec = replace(SMALL, step_s=0.06, step_token_s=0.0002, chunk_s=0.4)
+    chats = Traffic(count=300, prompt_tokens=50, output_tokens=150)
+    replay = Replay([spec], PATIENT, coasting=True)
+    replay.at(1500, replay.stop)
+    results = replay.run(generate([documents(100, (640, 640), (75, 75)), chats]))
+    document_s = 5 * spec.chunk_s + 75 * (spec.step_s / 4 + 680 * spec.step_token_s)
+    assert 0.08 <= len(of_lane(results, Lane.BACKGROUND)) * document_s / 1500 <= 0.14
+
+
 def test_a_large_request_is_not_starved_by_small_ones():
     spec = replace(SMALL, max_batch_size=8, blocks=20)
     small = Traffic(count=300, per_s=1, prompt_tokens=(100, 120), output_tokens=(60, 130))
