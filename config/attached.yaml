@@ -17,10 +17,10 @@ listeners:
 
 tenants:
   acme:
-    keys: []  # add the line that `spyre-gateway keys new acme` prints
+    keys:  # add the line that `spyre-gateway keys new acme` prints
     share: 2
     limits:
       interactive: {tokens_per_minute: 200000, max_concurrent_requests: 32}
   globex:
-    keys: []
+    keys:
     models: [granite]

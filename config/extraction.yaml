@@ -12,4 +12,4 @@ engines:
 
 tenants:
   acme:
-    keys: []  # add the line that `spyre-gateway keys new acme` prints
+    keys:  # add the line that `spyre-gateway keys new acme` prints

@@ -33,6 +33,6 @@ tenant_defaults:
 
 tenants:
   acme:
-    keys: []  # add the line that `spyre-gateway keys new acme` prints
+    keys:  # add the line that `spyre-gateway keys new acme` prints
   globex:
-    keys: []
+    keys:

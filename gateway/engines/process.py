@@ -14,6 +14,7 @@ from dataclasses import replace
 from subprocess import DEVNULL, PIPE, STDOUT
 
 from gateway.engines.launch import LaunchPlan
+from gateway.engines.probe import EngineDownError
 
 STOP_GRACE_S = 10
 POLL_S = 0.05
@@ -87,14 +88,7 @@ async def run_engine(plan: LaunchPlan) -> AsyncIterator[EngineProcess]:
         plan, port=plan.launch.port or _free(plan.port), master_port=_free(plan.master_port)
     )
     key = secrets.token_urlsafe(32)
-    process = await asyncio.create_subprocess_exec(
-        *plan.command(),
-        env=os.environ | plan.environment(key),
-        stdin=DEVNULL,
-        stdout=PIPE,
-        stderr=STDOUT,
-        start_new_session=True,
-    )
+    process = await _start(plan, key)
     engine, reaper = EngineProcess(plan, process, key), None
     try:
         reaper = await asyncio.create_subprocess_exec(
@@ -110,6 +104,23 @@ async def run_engine(plan: LaunchPlan) -> AsyncIterator[EngineProcess]:
         if reaper and reaper.returncode is None:
             reaper.kill()
             await reaper.wait()
+
+
+async def _start(plan: LaunchPlan, key: str) -> asyncio.subprocess.Process:
+    try:
+        return await asyncio.create_subprocess_exec(
+            *plan.command(),
+            env=os.environ | plan.environment(key),
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:  # uvloop's names no file
+        raise EngineDownError(
+            f"cannot run `{plan.program[0]}`: {error.strerror}. "
+            "Install the `engine` extra, or set `launch.command`"
+        ) from None
 
 
 def _free(port: int) -> int:

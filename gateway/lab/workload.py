@@ -12,7 +12,7 @@ from gateway.config.fields import AnyCase, Count, Lane, Section
 
 
 def _widen(value: Any) -> Any:
-    return (value, value) if isinstance(value, int) else value
+    return (value, value) if isinstance(value, int | str) else value
 
 
 def _ascending(ends: tuple[int, int]) -> tuple[int, int]:

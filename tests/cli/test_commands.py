@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from gateway.config.load import load_config
 from gateway.lab import processes
 from gateway.tenants.keys import hash_key
 from tests.harness import free_port, say, spec, streamed_text, until, words
@@ -58,6 +59,14 @@ def test_check_prints_the_launch_and_a_bad_file_exits_2(tmp_path):
 def test_keys_new_prints_a_key_and_its_hash():
     printed = run("keys", "new", "acme").stdout
     assert f'- sha256: "{hash_key(re.search("sk-.+", printed)[0])}"' in printed
+
+
+def test_the_printed_line_can_be_pasted_into_the_example(tmp_path):
+    printed = run("keys", "new", "acme").stdout
+    example = (ROOT / "config/extraction.yaml").read_text()
+    (tmp_path / "g.yaml").write_text(example + printed.splitlines()[-1])
+    (key,) = load_config(tmp_path / "g.yaml").tenants["acme"].keys
+    assert key.sha256 in printed
 
 
 def test_check_live_with_and_without_a_gateway(gateway, tmp_path):

@@ -76,7 +76,7 @@ async def test_a_failed_start_shows_the_engines_own_error_and_backs_off(script, 
 
 async def test_a_missing_program_is_named():
     async with attached([launched(["/no/such/vllm", "serve"])], ready=False) as site:
-        assert "/no/such/vllm" in (await site.event("engine_down"))["detail"]
+        assert "cannot run `/no/such/vllm`" in (await site.event("engine_down"))["detail"]
 
 
 async def test_a_leaking_engine_is_drained_and_restarted():
