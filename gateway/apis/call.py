@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import orjson
 
-from gateway.apis import fields, media
+from gateway.apis import fields, media, wire
 from gateway.apis.answer import Answer, Upstream
 from gateway.apis.wire import Json
 from gateway.config.engine import Task
@@ -24,6 +24,7 @@ class Call:
     media_takes_uuid: ClassVar[bool] = True
 
     def __init__(self, path: str, body: Json) -> None:
+        wire.check_depth(body)
         self.path = path
         self.body = body
         self.model = fields.string(body, "model") or ""

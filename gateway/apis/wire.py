@@ -44,11 +44,14 @@ def parse_body(raw: bytes) -> Json:
         raise invalid(f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise invalid("The body must be a JSON object.")
+    return body
+
+
+def check_depth(body: Json) -> None:
     try:
         orjson.dumps(body)
     except orjson.JSONEncodeError:
         raise invalid(f"The body is nested more than {MAX_DEPTH} levels deep.") from None
-    return body
 
 
 def parse_reply(raw: bytes) -> Json:

@@ -28,6 +28,7 @@ from gateway.tenants.tenants import Tenants
 
 # A body this large is parsed and hashed off the event loop.
 LARGE_BODY_BYTES = 1 << 20
+TURN_S = 0.002
 MAX_USER_CHARS = 256
 
 _P = ParamSpec("_P")
@@ -103,7 +104,7 @@ class Pipeline:
         """Parse the body, find its model, and bind it to the caller's cache."""
         path, server = request.client.path, self._tenants.config.server
         body = await request.client.read(place.count_bytes)
-        run = asyncio.to_thread if len(body) > LARGE_BODY_BYTES else _at_once
+        run = _in_thread if len(body) > LARGE_BODY_BYTES else _at_once
         call = await run(ROUTES[path], path, await run(wire.parse_body, body))
         pool = self._fleet.route(call, caller, self._tenants.settings(caller.tenant))
         request.record.model = pool.model
@@ -143,6 +144,12 @@ class Pipeline:
 
 async def _at_once(work: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> _T:
     return work(*args, **options)
+
+
+async def _in_thread(work: Callable[_P, _T], /, *args: _P.args, **options: _P.kwargs) -> _T:
+    """JSON calls hold the interpreter even in a thread, so the streams get a turn before each."""
+    await asyncio.sleep(TURN_S)
+    return await asyncio.to_thread(work, *args, **options)
 
 
 def internal_error(error: Exception, request_id: str) -> GatewayError:

@@ -59,11 +59,14 @@ def test_limits_on_depth_and_on_the_number_of_values():
     def nested(depth):
         return b'{"a":' * depth + b"1" + b"}" * depth
 
-    assert wire.parse_body(nested(wire.MAX_DEPTH))
+    def read(body):
+        return ROUTES["/tokenize"]("/tokenize", wire.parse_body(body))
+
+    assert read(nested(wire.MAX_DEPTH))
     for body in (
         nested(wire.MAX_DEPTH + 2),
         nested(100_000),
         b'{"a":[' + b"0," * 3_000_000 + b"0]}",
     ):
-        with pytest.raises(GatewayError):
-            wire.parse_body(body)
+        with pytest.raises(GatewayError, match=r"deep|depth|values"):
+            read(body)
