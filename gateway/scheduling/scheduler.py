@@ -8,7 +8,16 @@ from gateway.config.fields import Lane
 from gateway.config.schema import Lanes
 from gateway.scheduling import pacing, placement, policy, yielding
 from gateway.scheduling.fair_queue import FairQueue
-from gateway.scheduling.job import Decision, Expire, Job, Reservation, Start, Wait, Yield
+from gateway.scheduling.job import (
+    Decision,
+    Expire,
+    Job,
+    Reservation,
+    Start,
+    Wait,
+    Yield,
+    held_tokens,
+)
 from gateway.scheduling.ledger import Ledger
 from gateway.scheduling.min_share import Debt
 
@@ -97,7 +106,7 @@ class Scheduler:
         if reservation.is_slice or reservation.decoding_from is None:
             return
         generated, pace = reservation.generated, ledger.timing.pace
-        own_s = pace.step_token_s * reservation.length * reservation.seats
+        own_s = pace.step_token_s * held_tokens([reservation])
         self._charge(reservation, generated * (pace.step_s * ledger.share_of(reservation) + own_s))
         ledger.prefixes.touch(job.digests, job.digest_tokens)
         ledger.prefixes.write(generated * reservation.seats + job.digest_tokens / 2)
@@ -187,8 +196,6 @@ class Scheduler:
         job, ledger = draft.job, draft.ledger
         if not draft.protected and pacing.is_paced(draft, now):
             self.wake_at = min(self.wake_at, ledger.paced_until)
-            if job.lane is Lane.BACKGROUND:
-                held[ledger] = Wait.PREFILL
             return Wait.PREFILL
         if not policy.may_start_slicing(draft):
             return Wait.PREFILL

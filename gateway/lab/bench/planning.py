@@ -35,9 +35,8 @@ SPLITS = (
 )
 
 
-def replay_speed(requests: int = REQUESTS) -> Table:
-    """Fewer requests come at the same rate, and so cover part of the day."""
-    chats, documents, per_s = requests * 7 // 10, requests * 3 // 10, REQUESTS / DAY_S
+def replay_speed() -> Table:
+    chats, documents, per_s = REQUESTS * 7 // 10, REQUESTS * 3 // 10, REQUESTS / DAY_S
     day = [
         _traffic(chats, 0.7 * per_s, (200, 1000), (20, 200), prefix_tokens=128, prefixes=8),
         _traffic(documents, 0.3 * per_s, (1000, 2400), (100, 400), **_BULK),
@@ -52,7 +51,7 @@ def replay_speed(requests: int = REQUESTS) -> Table:
             [name_of(units), speed.step_s, speed.chunk_s, chats + documents - failed, taken_s]
         )
     columns = ["Split", "Step (s)", "Chunk (s)", "Completed", "Replay (CPU s)"]
-    return Table(f"Replaying {requests:,} requests, at {REQUESTS:,} a day", columns, rows)
+    return Table(f"Replaying a day of {REQUESTS:,} requests", columns, rows)
 
 
 def calibration() -> Table:
